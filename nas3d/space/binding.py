@@ -1,0 +1,76 @@
+"""The one walk over a space: from elastic modules and an architecture to an ordinary network."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from nas3d.space.values import Arch, Option, resolve
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+class Layer(nn.Module):
+    """A module that owns its largest weights, and runs only once it is bound."""
+
+    def bind(self, binding: Binding) -> nn.Module:
+        """An ordinary module for `binding`'s architecture, on slices of this layer's weights."""
+        raise NotImplementedError
+
+    def forward(self, *inputs: Any) -> Any:
+        raise TypeError(f"{type(self).__name__} is elastic: run Space.bind(arch) instead")
+
+
+class Binding(Mapping[str, Option]):
+    """An architecture on its way through a space. Call it on a module to bind that module."""
+
+    def __init__(self, arch: Arch) -> None:
+        self._arch = arch
+        self._bound: dict[nn.Module, nn.Module] = {}
+        self.used: dict[str, Option] = {}
+
+    def __getitem__(self, name: str) -> Option:
+        self.used[name] = self._arch[name]
+        return self.used[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arch)
+
+    def __len__(self) -> int:
+        return len(self._arch)
+
+    def __call__(self, module: nn.Module) -> nn.Module:
+        if module not in self._bound:
+            bound = module.bind(self) if isinstance(module, Layer) else self._copy(module)
+            self._bound[module] = bound
+        return self._bound[module]
+
+    def _copy(self, module: nn.Module) -> nn.Module:
+        twin = _shell(module)
+        vars(twin).update({name: resolve(item, self) for name, item in vars(twin).items()})
+        for name, child in module._modules.items():
+            twin._modules[name] = None if child is None else self(child)
+        return twin
+
+
+def stock(kind: type[nn.Module], tensors: dict[str, Tensor | None], **options: Any) -> nn.Module:
+    """`kind(**options)` computing with `tensors`, which keep their path to the supernet."""
+    module = _shell(_blank(kind, **options))
+    module._parameters.update(tensors)  # type: ignore[arg-type]
+    return module
+
+
+@lru_cache(maxsize=4096)
+def _blank(kind: type[nn.Module], **options: Any) -> nn.Module:
+    return kind(**options, device="meta")
+
+
+def _shell(module: ModuleT) -> ModuleT:
+    """A copy that shares tensors and children with `module`, but not the tables that hold them."""
+    twin = object.__new__(type(module))
+    for name, item in vars(module).items():
+        vars(twin)[name] = item.copy() if isinstance(item, dict | set) else item
+    return twin

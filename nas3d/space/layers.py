@@ -1,0 +1,172 @@
+"""The elastic layers. `rank` is the number of spatial axes: 2 for images, 3 for volumes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nas3d.errors import Nas3dError
+from nas3d.space.binding import Binding, Layer, stock
+from nas3d.space.values import Arch, Choice, Width, outcomes, resolve, segments
+
+PerAxis = Width | tuple[Width, ...]
+_CONVS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
+_NORMS = {1: nn.BatchNorm1d, 2: nn.BatchNorm2d, 3: nn.BatchNorm3d}
+
+
+class _Channels:
+    """One axis of a weight. A subnet keeps the leading channels of each segment of `width`."""
+
+    def __init__(self, width: Width) -> None:
+        self.parts = segments(width)
+        sizes = [outcomes(part) for part in self.parts]
+        for size in set().union(*sizes):
+            if not isinstance(size, int) or size < 1:
+                raise Nas3dError(f"a width must be a positive whole number, and can be {size!r}")
+        self.sizes: list[int] = [max(options) for options in sizes]
+        self.total = sum(self.sizes)
+
+    def take(self, tensor: Tensor, axis: int, arch: Arch) -> Tensor:
+        kept = [resolve(part, arch) for part in self.parts]
+        if kept == self.sizes:
+            return tensor
+        if len(kept) == 1:
+            return tensor.narrow(axis, 0, kept[0])
+        pieces = zip(tensor.split(self.sizes, axis), kept, strict=True)
+        return torch.cat([piece.narrow(axis, 0, size) for piece, size in pieces], axis)
+
+
+class Conv(Layer):
+    """A convolution, padded to keep the size at stride 1. Smaller kernels are the centre taps.
+
+    Without `outputs` it is depthwise.
+    """
+
+    def __init__(
+        self,
+        inputs: Width,
+        outputs: Width | None = None,
+        kernel: PerAxis = 3,
+        *,
+        stride: PerAxis = 1,
+        dilation: PerAxis = 1,
+        bias: bool = False,
+        rank: int = 2,
+    ) -> None:
+        super().__init__()
+        self.inputs, self.outputs, self.rank = inputs, outputs, rank
+        self.kernel, self.stride, self.dilation = (
+            item if isinstance(item, tuple) else (item,) * rank
+            for item in (kernel, stride, dilation)
+        )
+        taps = [outcomes(size) for size in self.kernel]
+        if len(taps) != rank or any(len({size % 2 for size in axis}) > 1 for axis in taps):
+            raise Nas3dError(f"kernel {kernel} must have {rank} axes, each all odd or all even")
+        self._rows = _Channels(inputs if outputs is None else outputs)
+        self._columns = _Channels(1 if outputs is None else inputs)
+        shape = (self._rows.total, self._columns.total, *map(max, taps))
+        bound = 1 / math.sqrt(math.prod(shape[1:]))
+        self.weight = nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.zeros(shape[0])) if bias else None
+
+    def bind(self, binding: Binding) -> nn.Module:
+        kernel, stride, dilation = resolve((self.kernel, self.stride, self.dilation), binding)
+        weight = self._columns.take(self._rows.take(self.weight, 0, binding), 1, binding)
+        for axis, size in enumerate(kernel, start=2):
+            if size < weight.shape[axis]:
+                weight = weight.narrow(axis, (weight.shape[axis] - size) // 2, size)
+        bias = None if self.bias is None else self._rows.take(self.bias, 0, binding)
+        groups = len(weight) if self.outputs is None else 1
+        return stock(
+            _CONVS[self.rank],
+            {"weight": weight, "bias": bias},
+            in_channels=weight.shape[1] * groups,
+            out_channels=len(weight),
+            kernel_size=kernel,
+            stride=stride,
+            padding=tuple(d * (k - 1) // 2 for k, d in zip(kernel, dilation, strict=True)),
+            dilation=dilation,
+            groups=groups,
+            bias=bias is not None,
+        )
+
+
+class Norm(Layer):
+    """Batch normalisation whose scale starts at `gain`. Statistics come with extraction."""
+
+    def __init__(self, width: Width, *, gain: float = 1.0, rank: int = 2) -> None:
+        super().__init__()
+        self.width, self.rank = width, rank
+        self._channels = _Channels(width)
+        self.weight = nn.Parameter(torch.full((self._channels.total,), gain))
+        self.bias = nn.Parameter(torch.zeros(self._channels.total))
+
+    def bind(self, binding: Binding) -> nn.Module:
+        weight, bias = (self._channels.take(t, 0, binding) for t in (self.weight, self.bias))
+        return stock(
+            _NORMS[self.rank],
+            {"weight": weight, "bias": bias},
+            num_features=len(weight),
+            track_running_stats=False,
+        )
+
+
+class OneOf(Layer):
+    """One of several modules, by name. List them from the cheapest to the dearest."""
+
+    def __init__(self, name: str, candidates: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self.choice = Choice(name, candidates)
+        self.candidates = nn.ModuleList(candidates.values())
+
+    def bind(self, binding: Binding) -> nn.Module:
+        return binding(self.candidates[self.choice.options.index(self.choice.resolve(binding))])
+
+
+class Prefix(Layer):
+    """The first `count` of `modules`, as an `nn.ModuleList`: the scales of a pyramid, say."""
+
+    def __init__(self, count: Width, modules: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.count = count
+        self.members = nn.ModuleList(modules)
+        if not outcomes(count) <= set(range(len(self.members) + 1)):
+            raise Nas3dError(f"{count} must lie between 0 and the {len(self.members)} modules")
+
+    def bind(self, binding: Binding) -> nn.Module:
+        return nn.ModuleList(map(binding, list(self.members)[: resolve(self.count, binding)]))
+
+    def __iter__(self) -> Any:
+        return self.forward()
+
+
+class Repeat(Prefix):
+    """`block(0)`, `block(1)` and so on, `depth` of them, as an `nn.Sequential`."""
+
+    def __init__(self, depth: Width, block: Callable[[int], nn.Module]) -> None:
+        super().__init__(depth, map(block, range(max(outcomes(depth)))))
+
+    def bind(self, binding: Binding) -> nn.Module:
+        return nn.Sequential(*super().bind(binding).children())
+
+
+def conv_norm(
+    inputs: Width,
+    outputs: Width | None = None,
+    kernel: PerAxis = 3,
+    *,
+    stride: PerAxis = 1,
+    activation: Callable[[], nn.Module] | None = nn.ReLU,
+    gain: float = 1.0,
+    rank: int = 2,
+) -> nn.Sequential:
+    """A convolution, its norm and, unless it is None, an activation."""
+    return nn.Sequential(
+        Conv(inputs, outputs, kernel, stride=stride, rank=rank),
+        Norm(inputs if outputs is None else outputs, gain=gain, rank=rank),
+        *([activation()] if activation else []),
+    )
