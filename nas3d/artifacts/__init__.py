@@ -1,0 +1,1 @@
+"""What users store: configs, runs, profiles and bundles. Imports no torch."""

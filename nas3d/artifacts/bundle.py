@@ -1,0 +1,57 @@
+"""A bundle: one extracted network, which runs without torch and without its space's code."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nas3d.artifacts.files import checksum, new_results, read_json, write_atomically, write_json
+from nas3d.errors import Nas3dError
+
+MANIFEST = "manifest.json"
+MODEL = "model.onnx"
+WEIGHTS = "weights.safetensors"
+ARCH = "arch.json"
+CHECK = "check.npz"
+FILES = (MODEL, WEIGHTS, ARCH, CHECK, MANIFEST)
+_SECTIONS = ("space", "preprocessing", "validation", "latency", "seen", "checksums")
+
+
+def write_bundle(
+    folder: Path,
+    manifest: dict[str, Any],
+    arch: Mapping[str, Any],
+    files: Mapping[str, bytes],
+    overwrite: bool,
+) -> None:
+    with new_results(folder, FILES, overwrite) as draft:
+        for name, content in files.items():
+            write_atomically(draft / name, content)
+        write_json(draft / ARCH, {"space": manifest["space"], "arch": dict(arch)})
+        checksums = {name: checksum(draft / name) for name in (*files, ARCH)}
+        write_json(draft / MANIFEST, manifest | {"checksums": checksums}, sealed=True)
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Path) -> Bundle:
+        """The bundle, if every file in it is as it was written."""
+        if not (folder / MANIFEST).is_file():
+            raise Nas3dError(f"{folder} is not a bundle: it has no {MANIFEST}")
+        fields = {"task": str, **dict.fromkeys(_SECTIONS, dict)}
+        manifest = read_json(folder / MANIFEST, fields, sealed=True)
+        for name in FILES[:-1]:
+            file = folder / name
+            if not file.is_file():
+                raise Nas3dError(f"{file} is missing: copy or extract the bundle again")
+            if checksum(file) != manifest["checksums"].get(name):
+                raise Nas3dError(
+                    f"{file} is damaged: its checksum does not match. Copy the bundle again"
+                )
+        return cls(folder, manifest)

@@ -1,0 +1,106 @@
+"""Atomic writes, and versioned JSON."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from nas3d.errors import Nas3dError
+
+FORMAT_VERSION = 1
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """`path` holds either what it held before or all of `content`, whatever happens."""
+    draft = _draft_beside(path)
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def check_free(folder: Path, names: Sequence[str], overwrite: bool | None) -> None:
+    """Refuse to replace `names` in `folder` unasked. `overwrite` is None where nobody can ask."""
+    if folder.exists() and not folder.is_dir():
+        raise Nas3dError(f"{folder} is a file: name a folder")
+    taken = [name for name in names if (folder / name).exists()]
+    if taken and not overwrite:
+        option = "" if overwrite is None else ", or pass --overwrite"
+        raise Nas3dError(f"{folder} already holds {taken[-1]}: name a new folder{option}")
+
+
+@contextmanager
+def new_results(folder: Path, names: Sequence[str], overwrite: bool | None) -> Iterator[Path]:
+    """A draft folder, whose `names` reach `folder` if the block ends well: the last name last."""
+    check_free(folder, names, overwrite)
+    folder = folder.resolve()
+    draft = _draft_beside(folder / "results" if folder.exists() else folder)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        check_free(folder, names, overwrite)
+        if not folder.exists():
+            draft.rename(folder)
+        for name in names:
+            if (draft / name).exists():
+                (draft / name).replace(folder / name)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _draft_beside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+
+
+def write_json(
+    path: Path, content: dict[str, Any], indent: int | None = 1, sealed: bool = False
+) -> None:
+    """A `sealed` file holds a checksum of its own content."""
+    seal = {"seal": _seal(content)} if sealed else {}
+    text = json.dumps({"format_version": FORMAT_VERSION, **content, **seal}, indent=indent)
+    write_atomically(path, f"{text}\n".encode())
+
+
+def read_json(path: Path, fields: Mapping[str, type], sealed: bool = False) -> dict[str, Any]:
+    """What `write_json` stored, which must have `fields` of the given types."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise Nas3dError(f"{path} is damaged: it is not JSON ({error})") from error
+    if not isinstance(content, dict) or "format_version" not in content:
+        raise Nas3dError(f"{path} is damaged, or not from nas3d: it has no format_version")
+    if (version := content.pop("format_version")) != FORMAT_VERSION:
+        raise Nas3dError(
+            f"{path} has format {version}, and this nas3d reads {FORMAT_VERSION}: upgrade nas3d"
+        )
+    if missing := [
+        name for name, kind in fields.items() if not isinstance(content.get(name), kind)
+    ]:
+        raise Nas3dError(f"{path} is damaged: it lacks {', '.join(missing)}")
+    if sealed and content.pop("seal", None) != _seal(content):
+        raise Nas3dError(f"{path} is damaged or was edited: its checksum does not match")
+    return content
+
+
+def _seal(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def checksum(path: Path, salt: str = "") -> str:
+    return hashlib.sha256(salt.encode() + path.read_bytes()).hexdigest()
+
+
+def case_hash(path: Path, salt: str) -> str:
+    """Says whether a model saw a file, without saying anything about the file."""
+    return checksum(path, salt)[:16]

@@ -1,0 +1,221 @@
+"""The default stereo space: train once, then extract a network for any budget.
+
+The idea is EASNet's (Wang et al., ECCV 2022), on a far cheaper network. Shallow features are
+correlated at 1/4 size. An hourglass, gated by the left view as in CoEx (Bangunharcana et al., IROS
+2021), aggregates slabs of disparity that lie in the batch axis: every convolution is 2D and no
+weight belongs to one disparity, so image size and disparity range are free. Convex upsampling is
+RAFT's (Teed and Deng, ECCV 2020).
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from nas3d.search_spaces.stereo_ops import (
+    Estimate,
+    correlate,
+    neighbour_differences,
+    pad_to,
+    resize,
+    round_up,
+    sizes,
+    unit_vectors,
+)
+from nas3d.space import Cat, Choice, Conv, OneOf, Prefix, Repeat, Width, conv_norm
+
+LEVEL_PX = 2  # disparity between two levels of the volume
+SLAB = 4  # levels in one slab at 1/8 size
+STRIDE = 32  # of the coarsest scale, across the image and along disparity
+
+
+def regroup(volume: Tensor, channels: int) -> Tensor:
+    """Move disparity between the batch and channel axes. Channels-last memory trains faster."""
+    volume = volume.reshape(-1, channels, *sizes(volume)[2:])
+    return volume.contiguous(memory_format=torch.channels_last)
+
+
+class Residual(nn.Module):
+    def __init__(self, width: Width, kernel: Width = 3) -> None:
+        super().__init__()
+        self.body = conv_norm(width, width, kernel, activation=None, gain=0.5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(x + self.body(x))
+
+
+class GatedBlock(nn.Module):
+    """Spreads evidence across the image where the left view allows it, then along disparity."""
+
+    def __init__(self, width: Width, context: Width, kernel: Width) -> None:
+        super().__init__()
+        self.across = conv_norm(width, width, kernel)
+        self.gate = Conv(context, width, 1, bias=True)
+        self.along = conv_norm(width, width, (3, 1), activation=None, gain=0.5)
+
+    def forward(self, x: Tensor, context: Tensor) -> Tensor:
+        batch, (_, channels, height, width) = sizes(context)[0], sizes(x)
+        gate = self.gate(context).sigmoid().reshape(batch, channels, 1, height * width)
+        y = self.across(x).reshape(batch, -1, channels, height * width).transpose(1, 2)
+        y = self.along(y * gate)  # (B, C, slabs, h·w)
+        return F.relu(x + y.transpose(1, 2).reshape(-1, channels, height, width))
+
+
+class Scale(nn.Module):
+    """One scale of the hourglass. It takes groups of `fold` slabs from the scale above."""
+
+    def __init__(
+        self,
+        name: str,
+        above: Scale | Features,
+        widths: tuple[int, ...],
+        depths: tuple[tuple[int, ...], tuple[int, ...]],
+        kernels: tuple[int, ...],
+    ) -> None:
+        super().__init__()
+        self.fold = 2 if isinstance(above, Scale) else 1
+        self.slab_width: Width = Choice(f"{name}.width", widths)
+        self.context_width: Width = Choice(f"{name}.context", (32, 64))
+        kernel = Choice(f"{name}.kernel", kernels) if len(kernels) > 1 else kernels[0]
+        folded = Cat(*[above.slab_width] * self.fold)
+
+        def block(_: int) -> GatedBlock:
+            return GatedBlock(self.slab_width, self.context_width, kernel)
+
+        self.context = nn.Sequential(
+            conv_norm(above.context_width, self.context_width, stride=2),
+            Repeat(Choice(f"{name}.context_depth", (0, 1)), lambda _: Residual(self.context_width)),
+        )
+        self.enter = conv_norm(folded, self.slab_width, stride=2)
+        self.down = Repeat(Choice(f"{name}.down", depths[0]), block)
+        self.up = Repeat(Choice(f"{name}.up", depths[1]), block)
+        self.leave = conv_norm(self.slab_width, folded, 1, activation=None)
+
+    def forward(self, volume: Tensor, context: Tensor, below: list[Scale]) -> Tensor:
+        """A correction for `volume` (B·slabs, C, h, w), still at half its height and width."""
+        channels = sizes(volume)[1]
+        context = self.context(context)
+        x = self.enter(regroup(volume, channels * self.fold))
+        for block in self.down:
+            x = block(x, context)
+        if below:
+            x = F.relu(x + F.interpolate(below[0](x, context, below[1:]), scale_factor=2.0))
+        for block in self.up:
+            x = block(x, context)
+        return regroup(self.leave(x), channels)
+
+
+class Features(nn.Module):
+    """Matching features of both views, and their cosine volume."""
+
+    slab_width = SLAB
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem_width = 16
+        self.context_width = width = Choice("features.width", (16, 32))
+        self.stem = conv_norm(3, self.stem_width, Choice("features.kernel", (3, 5)), stride=2)
+        self.encode = nn.Sequential(
+            conv_norm(self.stem_width, width, stride=2),
+            Repeat(Choice("features.depth", (0, 1)), lambda _: Residual(width)),
+        )
+        self.embed = conv_norm(width, width, activation=None)
+
+    def forward(self, views: Tensor, levels: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The volume (B, h, w, levels) at 1/4 size, and the left features at 1/4 and 1/2."""
+        batch = sizes(views)[0] // 2
+        stem = self.stem(views)
+        shifted = F.pad(stem[batch:, :, :, 1:], (0, 1))  # the right view, 2 px further on
+        encoded = self.encode(torch.cat([stem, shifted]))
+        left, *rights = unit_vectors(self.embed(encoded)).split(batch)
+        return correlate(left, rights, levels), encoded[:batch], stem[:batch]
+
+
+class ConvexUpsample(nn.Module):
+    """Each of a cell's `factor`² pixels moves from the cell's disparity towards its neighbours'."""
+
+    CENTRE = 0.01  # the cell's own weight; sigmoids stay finite in half precision, unlike exp
+
+    def __init__(self, width: Width, factor: int) -> None:
+        super().__init__()
+        self.factor = factor
+        self.logits = Conv(width, 8 * factor**2, 1, bias=True)
+        assert self.logits.bias is not None
+        nn.init.constant_(self.logits.bias, -6.0)
+
+    def forward(self, disparity: Tensor, features: Tensor) -> Tensor:
+        batch, _, height, width = sizes(disparity)
+        weights = self.logits(features).sigmoid().float().contiguous()
+        weights = weights.reshape(batch, 8, -1, height, width)
+        pull = (weights * neighbour_differences(disparity).contiguous()[:, :, None]).sum(1)
+        move = pull.flatten(1) / (weights.sum(1).flatten(1) + self.CENTRE)
+        mixed = disparity + move.reshape(batch, -1, height, width)
+        return resize(F.pixel_shuffle(mixed, self.factor), 4 * height, 4 * width)
+
+
+class Refinement(nn.Module):
+    """From scores at 1/4 size to full-size disparity, and confidence at 1/4."""
+
+    def __init__(self, stem_width: Width) -> None:
+        super().__init__()
+        width = Choice("refine.width", (16, 32, 48))
+        self.evidence = conv_norm(16, width, activation=None)
+        self.detail = conv_norm(stem_width, width, 4, stride=2, activation=None)
+        self.blocks = Repeat(Choice("refine.depth", (0, 1, 2, 3)), lambda _: Residual(width))
+        self.head = Conv(width, 2, 1, bias=True)
+        self.upsample = OneOf(
+            "refine.upsample", {"half": ConvexUpsample(width, 2), "full": ConvexUpsample(width, 4)}
+        )
+
+    def forward(self, scores: Tensor, volume: Tensor, stem: Tensor) -> tuple[Tensor, Tensor]:
+        # The best level and its two neighbours only: a mean over all levels would smear edges.
+        best = scores.argmax(-1, keepdim=True)
+        window = (best + torch.arange(-2, 3, device=best.device)).clamp(0, sizes(scores)[3] - 1)
+        peak = window[..., 1:4]
+        chances = scores.softmax(-1).gather(-1, peak).permute(0, 3, 1, 2)  # (B, 3, h, w)
+        similarity = volume.gather(-1, window).permute(0, 3, 1, 2)
+        level = (chances * peak.permute(0, 3, 1, 2)).sum(1, keepdim=True)
+        disparity = LEVEL_PX * level / chances.sum(1, keepdim=True)
+
+        steps = (neighbour_differences(disparity.detach()) / 6).tanh()
+        evidence = self.evidence(regroup(torch.cat([chances, similarity, steps], 1), 16))
+        features = self.blocks(F.relu(evidence + self.detail(stem)))
+        residual, certainty = self.head(features).float().contiguous().split(1, 1)
+        return self.upsample(disparity + residual, features), certainty.sigmoid()
+
+
+class ElasticStereo(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.resolution: Any = Choice(
+            "resolution", (0.5, 0.625, 0.75, 0.875, 1.0, 1.125, 1.25, 1.5)
+        )
+        self.features = Features()
+        eighth = Scale("scale8", self.features, (16, 32), ((0, 1), (0, 1, 2)), (3,))
+        sixteenth = Scale("scale16", eighth, (16, 32, 48), ((1, 2), (0, 1, 2)), (3,))
+        coarsest = Scale("scale32", sixteenth, (32, 48, 64), ((1, 2), (0, 1)), (3, 5))
+        self.scales = Prefix(Choice("scales", (2, 3)), [eighth, sixteenth, coarsest])
+        self.trust = nn.Parameter(torch.tensor(2.0))  # in the raw correlation
+        self.refinement = Refinement(self.features.stem_width)
+
+    def forward(self, left: Tensor, right: Tensor, max_disparity: int) -> Estimate:
+        height, width = sizes(left)[2:]
+        rows, columns = (max(1, round(size * self.resolution)) for size in (height, width))
+        ratio = columns / width
+        views = pad_to(resize(torch.cat([left, right]) / 128 - 1, rows, columns), STRIDE)
+        levels = round_up(max_disparity * self.resolution, STRIDE) // LEVEL_PX
+
+        volume, context, stem = self.features(views, levels)
+        h, w = sizes(volume)[1:3]
+        first, *below = self.scales
+        coarse = first(regroup(volume.permute(0, 3, 1, 2), SLAB), context, below)
+        aggregated = resize(regroup(coarse, levels), h, w)
+        scores = (aggregated.permute(0, 2, 3, 1) + volume * self.trust).float()
+        disparity, confidence = self.refinement(scores, volume, stem)
+
+        disparity = resize(disparity[..., :rows, :columns], height, width) / ratio
+        confidence = resize(resize(confidence, 4 * h, 4 * w)[..., :rows, :columns], height, width)
+        return Estimate(disparity, confidence, scores, LEVEL_PX / ratio, 4 / ratio)

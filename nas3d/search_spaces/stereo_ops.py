@@ -1,0 +1,93 @@
+"""What stereo spaces share: their output, padding and correlation, in operators that export."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+_TILE = 48  # left columns per matrix product
+
+
+class Estimate(NamedTuple):
+    """What a stereo space's `forward(left, right, max_disparity)` returns."""
+
+    disparity: Tensor
+    """(B, 1, H, W), in pixels of the input."""
+    confidence: Tensor
+    """(B, 1, H, W), from 0 to 1."""
+    scores: Tensor | None = None
+    """(B, h, w, levels) logits for disparities 0, `level_px`, ... They speed up training a lot."""
+    level_px: float = 1.0
+    cell_px: float = 1.0
+    """The side of one of the h x w cells, which start at the image's top left corner."""
+
+
+def sizes(tensor: Tensor) -> list[int]:
+    """The shape as plain numbers, which an exported graph holds as constants."""
+    return [int(size) for size in tensor.shape]
+
+
+def round_up(size: float, multiple: int) -> int:
+    return math.ceil(size / multiple) * multiple
+
+
+def pad_to(image: Tensor, multiple: int) -> Tensor:
+    """Repeat the last row and column until both sides divide by `multiple`."""
+    height, width = sizes(image)[2:]
+    if height % multiple == 0 and width % multiple == 0:
+        return image
+    return F.pad(image, (0, -width % multiple, 0, -height % multiple), mode="replicate")
+
+
+def resize(image: Tensor, height: int, width: int) -> Tensor:
+    if sizes(image)[2:] == [height, width]:
+        return image
+    return F.interpolate(image, (height, width), mode="bilinear")
+
+
+def unit_vectors(features: Tensor) -> Tensor:
+    """(B, C, h, w) features as (B, h, w, C) vectors of length 1."""
+    vectors = features.permute(0, 2, 3, 1)
+    return vectors * ((vectors * vectors).sum(-1, keepdim=True) + 1e-4).rsqrt()
+
+
+def correlate(left: Tensor, rights: list[Tensor], levels: int) -> Tensor:
+    """Dot products of left(x) and right(x - level / n), as (B, h, w, levels); 0 outside the view.
+
+    Features are (B, h, w, C). The n `rights` sample the right view at x, x + 1/n, and so on.
+    Each tile of a row is one matrix product with the stretch of the right row that it can match,
+    so the cost is linear in the width. The wanted entries form a slanted band, which becomes
+    upright when the product is read with shorter rows.
+    """
+    batch, height, width, channels = sizes(left)
+    phases = len(rights)
+    tiles = math.ceil(width / _TILE)
+    tile = math.ceil(width / tiles)
+    if tiles * tile > width:
+        left = F.pad(left, (0, 0, 0, tiles * tile - width))
+    slant = phases * (tile - 1)
+    stretch = slant + levels + phases
+
+    position = torch.arange(tiles)[:, None] * tile * phases + slant - torch.arange(stretch)
+    column = position % phases * width + position // phases
+    column = torch.where((position >= 0) & (position < phases * width), column, phases * width)
+    right = torch.cat([*rights, left.new_zeros(batch, height, 1, channels)], 2)
+    right = right.index_select(2, column.flatten().to(left.device))
+
+    product = left.reshape(-1, tile, channels) @ right.reshape(-1, stretch, channels).transpose(
+        1, 2
+    )
+    band = product.reshape(-1, tile * stretch)[:, slant : slant + tile * (stretch - phases)]
+    return band.reshape(batch, height, tiles * tile, stretch - phases)[:, :, :width, :levels]
+
+
+def neighbour_differences(image: Tensor) -> Tensor:
+    """(B, 1, h, w) → (B, 8, h, w): each of a pixel's neighbours minus the pixel."""
+    height, width = sizes(image)[2:]
+    padded = F.pad(image, (1, 1, 1, 1), mode="replicate")
+    offsets = [(y, x) for y in range(3) for x in range(3) if (y, x) != (1, 1)]
+    return torch.cat([padded[..., y : y + height, x : x + width] for y, x in offsets], 1) - image

@@ -1,0 +1,1 @@
+"""Each task's data, loss and figures."""

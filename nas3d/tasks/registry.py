@@ -1,0 +1,13 @@
+"""The tasks, by the name that configs and runs give them."""
+
+from nas3d.errors import Nas3dError
+from nas3d.tasks.stereo import StereoTask
+from nas3d.tasks.task import Task
+
+TASKS: dict[str, type[Task]] = {StereoTask.name: StereoTask}
+
+
+def task_named(name: str) -> type[Task]:
+    if name not in TASKS:
+        raise Nas3dError(f"unknown task '{name}'; the tasks are {', '.join(TASKS)}")
+    return TASKS[name]

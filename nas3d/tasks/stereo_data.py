@@ -1,0 +1,127 @@
+"""Batches for the stereo task: procedural scenes, mixed with the user's real pairs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from nas3d.artifacts.config import at_least, between
+from nas3d.datasets.scenes import render_scene
+from nas3d.datasets.stereo_augment import photograph, random_crop, rescaled
+from nas3d.datasets.stereo_pairs import Pair, find_pairs, split_by_scene
+from nas3d.datasets.textures import built_in_textures
+from nas3d.errors import Nas3dError
+from nas3d.tasks.task import Batch
+
+_TRAINING, _VALIDATION, _CHECK = range(3)  # separate random streams, so no scene is in two
+_REAL_TEXTURES = 32
+_REAL_VALIDATION_PAIRS = 24
+_REAL_VALIDATION_SIZE = (384, 768)
+_REAL_VALIDATION_DISPARITY = 192
+
+
+@dataclass(frozen=True, kw_only=True)
+class StereoOptions:
+    batch_size: int = at_least(1, default=4)
+    crop: tuple[int, int] = at_least(96, default=(160, 320))
+    max_disparity: int = at_least(16, default=96)
+    real_share: float = between(0, 1, default=0.5)
+    validation_share: float = between(0, 1, default=0.25)
+    validation_scenes: int = at_least(1, default=12)
+    validation_size: tuple[int, int] = at_least(32, default=(256, 512))
+    calibration_batches: int = at_least(1, default=6)
+
+
+class StereoData:
+    def __init__(self, options: StereoOptions, seed: int, folders: Sequence[Path]) -> None:
+        self.options, self.seed = options, seed
+        splits = [split_by_scene(find_pairs(f), options.validation_share) for f in folders]
+        self.held_out = [pair for _, held in splits for pair in held]
+        scenes = {pair.scene for pair in self.held_out}
+        self.training = [pair for pairs, _ in splits for pair in pairs if pair.scene not in scenes]
+
+    @cached_property
+    def _textures(self) -> list[np.ndarray]:
+        real = [files.read().left for files in _spread(self.training, _REAL_TEXTURES)]
+        return [*built_in_textures(), *(view[:768, :768].astype(np.uint8) for view in real)]
+
+    def training_batch(self, step: int) -> Batch:
+        rng = np.random.default_rng([self.seed, _TRAINING, step])
+        pairs = [self._training_pair(rng) for _ in range(self.options.batch_size)]
+        return as_batch(pairs, self.options.max_disparity)
+
+    def _training_pair(self, rng: np.random.Generator) -> Pair:
+        # Some pairs are enlarged, as a subnet with a high working resolution sees them.
+        zoom = rng.uniform(1, 1.6) if rng.random() < 0.3 else 1
+        size = [round(side / zoom) for side in self.options.crop]
+        reach = (self.options.max_disparity - 2) / zoom
+        if self.training and rng.random() < self.options.real_share:
+            files = self.training[rng.integers(len(self.training))]
+            pair = random_crop(rng, files.read(), size, reach)
+        else:
+            pair = render_scene(rng, self._textures, size, reach)
+        return rescaled(photograph(rng, pair), *self.options.crop)
+
+    def validation_batches(self) -> list[Batch]:
+        """One pair each, with truth on the pixels that figures count."""
+        options = self.options
+        batches = []
+        for index in range(options.validation_scenes):
+            rng = np.random.default_rng([self.seed, _VALIDATION, index])
+            pair = _scene(rng, options.validation_size, options.max_disparity)
+            batches.append(as_batch([pair._replace(disparity=pair.scored)], options.max_disparity))
+        for files in _spread(self.held_out, _REAL_VALIDATION_PAIRS):
+            pair = files.read()
+            if not np.isfinite(pair.scored).any():
+                raise Nas3dError(f"{files.truth} has no valid disparity, so it cannot validate")
+            batches.append(as_batch([_validation_window(pair)], _REAL_VALIDATION_DISPARITY))
+        return batches
+
+
+def check_batch(size: Sequence[int], max_disparity: int) -> Batch:
+    """A synthetic pair on which to compare and time a graph."""
+    pair = _scene(
+        np.random.default_rng([0, _CHECK]), (256, 512), min(max_disparity * 512 / size[1], 96)
+    )
+    return as_batch([rescaled(pair, *size)], max_disparity)
+
+
+def _scene(rng: np.random.Generator, size: Sequence[int], max_disparity: float) -> Pair:
+    return photograph(rng, render_scene(rng, built_in_textures(), size, max_disparity))
+
+
+def _validation_window(pair: Pair) -> Pair:
+    """A bounded part of `pair` around its truth, shrunk if its disparities need that."""
+    pair = pair._replace(disparity=pair.scored)
+    shrink = _REAL_VALIDATION_DISPARITY / np.nanpercentile(pair.disparity, 99)
+    if shrink < 1:
+        pair = rescaled(pair, *(max(1, round(side * shrink)) for side in pair.disparity.shape))
+    known = np.argwhere(np.isfinite(pair.disparity))
+    centre = known[np.abs(known - known.mean(0)).sum(1).argmin()]
+    window = []
+    for middle, side, most in zip(centre, pair.disparity.shape, _REAL_VALIDATION_SIZE, strict=True):
+        start = max(0, min(middle - most // 2, side - most))
+        window.append(slice(start, start + most))
+    rows, columns = window
+    return Pair(pair.left[rows, columns], pair.right[rows, columns], pair.disparity[rows, columns])
+
+
+def _spread(items: list, most: int) -> list:
+    """At most `most` of `items`, evenly spaced."""
+    return items[:: -(-len(items) // most) or 1]
+
+
+def as_batch(pairs: Sequence[Pair], max_disparity: int) -> Batch:
+    """`left` and `right` (B, H, W, 3) uint8, and `disparity` (B, 1, H, W)."""
+    lefts, rights, truths, _ = zip(*pairs, strict=True)
+    return {
+        "left": torch.from_numpy(np.stack(lefts).astype(np.uint8)),
+        "right": torch.from_numpy(np.stack(rights).astype(np.uint8)),
+        "disparity": torch.from_numpy(np.stack(truths)[:, None].astype(np.float32)),
+        "max_disparity": torch.tensor(max_disparity),
+    }

@@ -1,0 +1,59 @@
+"""The stereo loss. Pixels whose truth is not finite never count."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from nas3d.search_spaces.stereo_ops import Estimate
+
+_DISPARITY_WEIGHT = 1.5
+_CONFIDENCE_WEIGHT = 0.3
+_RIGHT_WITHIN_PX = 2  # confidence is the chance of an error below this
+
+
+def stereo_loss(
+    estimate: Estimate, truth: Tensor, teacher: Estimate | None = None, distill: float = 0
+) -> Tensor:
+    known = truth.isfinite()
+    truth = torch.where(known, truth, 0)
+    weight = known / known.sum().clamp(min=1)
+    error = (estimate.disparity - truth).abs()
+
+    confidence = estimate.confidence.float().clamp(1e-5, 1 - 1e-5)
+    surprise = -torch.where(error < _RIGHT_WITHIN_PX, confidence, 1 - confidence).log()
+    loss = ((_DISPARITY_WEIGHT * error.log1p() + _CONFIDENCE_WEIGHT * surprise) * weight).sum()
+
+    if estimate.scores is not None:
+        target = _level_targets(estimate, truth, weight)
+        if teacher and teacher.scores is not None and teacher.scores.shape == target.shape:
+            taught = teacher.scores.detach().softmax(-1) / target[..., 0].numel()
+            target, teacher = target.lerp(taught, distill), None
+        loss = loss - (target * F.log_softmax(estimate.scores, -1)).sum()
+    if teacher:  # its scores are of no use here, but its disparity is
+        loss = (
+            loss + distill * (estimate.disparity - teacher.disparity.detach()).abs().log1p().mean()
+        )
+    return loss
+
+
+def _level_targets(estimate: Estimate, truth: Tensor, weight: Tensor) -> Tensor:
+    """Each pixel's `weight`, shared between the two levels around its truth in its cell."""
+    assert estimate.scores is not None
+    batch, height, width, levels = estimate.scores.shape
+    rows, columns = (
+        ((torch.arange(pixels, device=truth.device) + 0.5) / estimate.cell_px)
+        .long()
+        .clamp(max=n - 1)
+        for pixels, n in zip(truth.shape[2:], (height, width), strict=True)
+    )
+    images = torch.arange(batch, device=truth.device).view(-1, 1, 1, 1)
+    level = (truth / estimate.level_px).clamp(0, levels - 1.001)
+    below = (
+        ((images * height + rows[:, None]) * width + columns) * levels + level.long()
+    ).flatten()
+    upper = (level.frac() * weight).flatten()
+    target = torch.zeros(estimate.scores.numel(), device=truth.device)
+    target.scatter_add_(0, below, weight.flatten() - upper).scatter_add_(0, below + 1, upper)
+    return target.view_as(estimate.scores)
