@@ -1,0 +1,1 @@
+"""Shipped configs, installed as `nas3d.configs`."""

@@ -1,0 +1,86 @@
+"""The keys of a search config. `docs/configs.md` describes them."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from nas3d.artifacts.config import (
+    at_least,
+    between,
+    build,
+    find_config,
+    read_config,
+    refuse_unknown,
+)
+from nas3d.errors import Nas3dError
+from nas3d.tasks.registry import task_named
+from nas3d.tasks.task import Task
+
+_LENGTHS = ("steps", "minutes")
+_LOCAL = ("data", "device", "threads", "workers")  # may change between the parts of a run
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    task: str = "stereo"
+    space: str = "elastic_stereo"
+    data: tuple[str, ...] = ()
+    seed: int = between(0, 2**32 - 1, default=0)
+    steps: int | None = at_least(1, default=None)
+    minutes: float | None = at_least(0.01, default=None)
+
+    learning_rate: float = at_least(0, default=1e-2)
+    weight_decay: float = at_least(0, default=0.02)
+    random_subnets: int = at_least(0, default=1)
+    distill: float = between(0, 1, default=0.4)
+    pinned: dict[str, str] = field(default_factory=dict)
+    scored_subnets: int | None = at_least(2, default=None)
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    threads: int | None = at_least(1, default=None)
+    workers: int | None = at_least(0, default=None)
+
+
+def load_config(name: str | Path, overrides: Mapping[str, Any]) -> tuple[Config, Task]:
+    """A config file or shipped name. Its paths start at the file; those of `overrides` here."""
+    path = find_config(name)
+    values = _anchored(read_config(path), path.parent, str(name))
+    if any(overrides.get(key) is not None for key in _LENGTHS):
+        values.update(dict.fromkeys(_LENGTHS))
+    values.update(_anchored(overrides, Path.cwd(), str(name)))
+    config, task = parse_config(values, str(name))
+    if (config.steps is None) == (config.minutes is None):
+        raise Nas3dError(f"{name}: set either 'steps' or 'minutes'")
+    return config, task
+
+
+def parse_config(values: Mapping[str, Any], source: str) -> tuple[Config, Task]:
+    config = build(Config, values, source)
+    kind = task_named(config.task)
+    refuse_unknown(values, (Config, kind.Options), source)
+    return config, kind(build(kind.Options, values, source), config.seed, map(Path, config.data))
+
+
+def as_stored(config: Config, task: Task) -> dict[str, Any]:
+    """The keys that decide a run's result, as JSON gives them back."""
+    values = dataclasses.asdict(config) | dataclasses.asdict(task.options)
+    return json.loads(json.dumps({key: values[key] for key in values if key not in _LOCAL}))
+
+
+def _anchored(values: Mapping[str, Any], folder: Path, source: str) -> dict[str, Any]:
+    def absolute(path: str) -> str:
+        return str((folder / Path(path).expanduser()).resolve())
+
+    given = build(Config, values, source)
+    anchored = dict(values)
+    if "data" in values:
+        anchored["data"] = [absolute(path) for path in given.data]
+    if ".py:" in given.space:
+        anchored["space"] = absolute(given.space)
+    return anchored

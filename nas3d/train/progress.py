@@ -1,0 +1,18 @@
+"""Progress with time left, on standard error."""
+
+import sys
+
+from tqdm import tqdm
+
+
+def progress(title: str, total: int, done: int = 0) -> tqdm:
+    """A bar on a terminal; a line every half minute in a log."""
+    return tqdm(
+        desc=title,
+        total=total,
+        initial=done,
+        smoothing=0.02,
+        mininterval=0.2 if sys.stderr.isatty() else 30,
+        maxinterval=60,
+        bar_format="{desc} {bar:20} {n}/{total}, {elapsed} spent, {remaining} left{postfix}",
+    )

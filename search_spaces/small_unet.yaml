@@ -1,0 +1,3 @@
+task: stereo
+space: small_unet.py:SmallUNet
+minutes: 5
