@@ -1,0 +1,3 @@
+from nas3d.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""From a trained supernet and a budget to a bundle."""

@@ -1,0 +1,86 @@
+"""Meets a budget: models propose a subnet, and a measurement of its graph decides."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+
+from nas3d.errors import Nas3dError
+from nas3d.extraction.budget import Budget
+from nas3d.extraction.evolution import evolve
+from nas3d.extraction.subnets import Exported, Subnets
+from nas3d.space import Arch
+
+_AIM = 0.88  # the median's share of the budget; the rest is room for the tail, today and tomorrow
+_CROWDED = 0.94  # a median above this share would miss the budget on a slightly busier day
+_WELL_USED = 0.75
+_ATTEMPTS = 5
+log = logging.getLogger("nas3d")
+
+
+def require_fit(subnets: Subnets, exported: Exported, budget: Budget, name: str) -> None:
+    """Refuse a subnet that is over any part of the budget."""
+    cost, timing = subnets.cost(exported.arch), exported.timing
+    if timing.p95_ms > budget.latency_ms:
+        size, target = "x".join(map(str, timing.size)), timing.target
+        raise Nas3dError(
+            f"{budget.latency_ms:g} ms cannot be met: {name} takes {timing.p95_ms:.1f} ms (95th "
+            f"percentile at {size}, {target.backend}, threads: {target.threads}). Raise the budget "
+            "or --threads, or lower --size or --max-disparity"
+        )
+    for kind, limit in (("macs", budget.macs), ("params", budget.params)):
+        if cost[kind] > limit:
+            raise Nas3dError(f"{limit:,.0f} {kind} cannot be met: {name} has {cost[kind]:,.0f}")
+
+
+def select(subnets: Subnets, error: Callable[[Arch], float], budget: Budget, seed: int) -> Exported:
+    """The subnet of least predicted `error` whose measured 95th percentile fits."""
+    space = subnets.run.space
+    best = subnets.export(space.smallest())
+    require_fit(subnets, best, budget, "the smallest subnet")
+    latency = subnets.latency_model() if math.isfinite(budget.latency_ms) else lambda work: 1.0
+    remembered = lru_cache(maxsize=None)(lambda items: error(dict(items)))
+
+    def predicted_error(arch: Arch) -> float:
+        return remembered(tuple(arch.items()))
+
+    def fits(arch: Arch) -> bool:
+        cost = subnets.cost(arch)
+        return (
+            cost["macs"] <= budget.macs
+            and cost["params"] <= budget.params
+            and latency(cost) <= limit_ms
+        )
+
+    limit_ms = _AIM * budget.latency_ms  # in the model's milliseconds, which measurements correct
+    rng, population, tried = np.random.default_rng(seed), [best.arch], [best.arch]
+    for attempt in range(_ATTEMPTS):
+        population = evolve(space, predicted_error, fits, rng, population, 500 if attempt else 1500)
+        arch = next((arch for arch in population if arch not in tried), None)
+        if arch is None or predicted_error(arch) >= predicted_error(best.arch):
+            break
+        tried.append(arch)
+        candidate = subnets.export(arch)
+        if math.isinf(budget.latency_ms):
+            return candidate
+        predicted_ms, timing = latency(subnets.cost(arch)), candidate.timing
+        passed = max(timing.p95_ms, timing.median_ms / _CROWDED) <= budget.latency_ms
+        log.info(
+            "predicted %.1f ms, measured %.1f ms (95th percentile %.1f ms): %s",
+            *(predicted_ms, timing.median_ms, timing.p95_ms),
+            "fits" if passed else f"rejected for the {budget.latency_ms:g} ms budget",
+        )
+        if passed:
+            best = candidate
+            if timing.median_ms >= _WELL_USED * budget.latency_ms:
+                break
+        # One stall says little about the next subnet, so the tail counts for a limited amount.
+        needed_ms = np.clip(1.03 * timing.p95_ms, timing.median_ms / _AIM, 1.3 * timing.median_ms)
+        limit_ms = predicted_ms * budget.latency_ms / needed_ms
+        if not passed:
+            limit_ms = min(limit_ms, predicted_ms * 0.95 ** (attempt + 1))
+    return best
