@@ -33,7 +33,7 @@ def run_demo(out: Path | None, latency: str) -> dict[str, Any]:
     cv2.setNumThreads(model.target.threads)
     maps = {"nas3d": prediction.disparity, "sgbm": sgbm(left, right)}
     # SGBM is timed bare, without the padding and hole filling that its figures gain from.
-    calls = {
+    calls: dict[str, Any] = {
         "nas3d": partial(model, left, right),
         "sgbm": partial(sgbm.matcher.compute, left, right),
     }

@@ -124,7 +124,7 @@ class _Material:
     def __init__(
         self, rng: np.random.Generator, textures: Sequence[np.ndarray], palette: np.ndarray
     ) -> None:
-        self.texture = textures[rng.integers(len(textures))]
+        self.texture = textures[int(rng.integers(len(textures)))]
         angle = rng.uniform(0, 2 * np.pi) if rng.random() < 0.7 else 0.0
         zoom = math.exp(rng.uniform(-0.7, 0.5)) * np.exp(rng.normal(0, 0.2, 2))
         turn = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import io
+import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 
 import onnx
+import onnxruntime
 import torch
 from torch import Tensor, nn
 
@@ -29,10 +31,19 @@ def export_onnx(module: nn.Module, inputs: Mapping[str, Tensor], outputs: Sequen
             opset_version=OPSET,
             dynamo=False,
         )
-    model = onnx.load_from_string(file.getvalue())
-    # The exporter leaves some output sizes unnamed; inference with constant folding finds them.
-    for output in model.graph.output:
-        output.type.tensor_type.ClearField("shape")
-    model = onnx.shape_inference.infer_shapes(model, data_prop=True)
-    del model.graph.value_info[:]
-    return model.SerializeToString()
+    return _fold_constants(file.getvalue()).SerializeToString()
+
+
+def _fold_constants(exported: bytes) -> onnx.ModelProto:
+    """The exporter computes pads and sizes inside the graph. Folded, every shape is static."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = f"{folder}/folded.onnx"
+        options.intra_op_num_threads, options.log_severity_level = 1, 3
+        onnxruntime.InferenceSession(exported, options, providers=["CPUExecutionProvider"])
+        model = onnx.load(options.optimized_model_filepath)
+    del model.opset_import[:], model.graph.value_info[:]
+    model.opset_import.add(domain="", version=OPSET)
+    onnx.checker.check_model(model)
+    return model

@@ -50,11 +50,13 @@ def evolve(
 
 
 def _child(space: Space, first: Arch, second: Arch, rng: np.random.Generator) -> Arch:
-    """A mix of two parents, with a few choices moved to a neighbouring option."""
+    """A mix of two parents, with a few choices moved up and down in turn, which trades cost."""
     child = {name: (first if rng.random() < 0.5 else second)[name] for name in space.choices}
-    for name in rng.permutation(list(space.choices))[: rng.geometric(0.4)].tolist():
+    moves, direction = rng.geometric(0.4), int(rng.choice((-1, 1)))
+    for name in rng.permutation(list(space.choices)).tolist():
         options = space.choices[name]
-        index = options.index(child[name])
-        nearby = [i for i in (index - 1, index + 1) if 0 <= i < len(options)]
-        child[name] = options[rng.choice(nearby or [index])]
+        index = options.index(child[name]) + direction
+        if moves and 0 <= index < len(options):
+            child[name] = options[index]
+            moves, direction = moves - 1, -direction
     return child

@@ -57,9 +57,10 @@ def select(subnets: Subnets, error: Callable[[Arch], float], budget: Budget, see
         )
 
     limit_ms = _AIM * budget.latency_ms  # in the model's milliseconds, which measurements correct
+    refused_ms = math.inf
     rng, population, tried = np.random.default_rng(seed), [best.arch], [best.arch]
     for attempt in range(_ATTEMPTS):
-        population = evolve(space, predicted_error, fits, rng, population, 500 if attempt else 1500)
+        population = evolve(space, predicted_error, fits, rng, population, 400 if attempt else 1200)
         arch = next((arch for arch in population if arch not in tried), None)
         if arch is None or predicted_error(arch) >= predicted_error(best.arch):
             break
@@ -82,5 +83,7 @@ def select(subnets: Subnets, error: Callable[[Arch], float], budget: Budget, see
         needed_ms = np.clip(1.03 * timing.p95_ms, timing.median_ms / _AIM, 1.3 * timing.median_ms)
         limit_ms = predicted_ms * budget.latency_ms / needed_ms
         if not passed:
-            limit_ms = min(limit_ms, predicted_ms * 0.95 ** (attempt + 1))
+            refused_ms = min(refused_ms, predicted_ms)
+        if limit_ms > 0.95 * refused_ms:
+            limit_ms = (predicted_ms + refused_ms) / 2 if passed else 0.95 * refused_ms
     return best

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -56,7 +56,9 @@ class Binding(Mapping[str, Option]):
         return twin
 
 
-def stock(kind: type[nn.Module], tensors: dict[str, Tensor | None], **options: Any) -> nn.Module:
+def stock(
+    kind: Callable[..., nn.Module], tensors: dict[str, Tensor | None], **options: Any
+) -> nn.Module:
     """`kind(**options)` computing with `tensors`, which keep their path to the supernet."""
     module = _shell(_blank(kind, **options))
     module._parameters.update(tensors)  # type: ignore[arg-type]
@@ -64,7 +66,7 @@ def stock(kind: type[nn.Module], tensors: dict[str, Tensor | None], **options: A
 
 
 @lru_cache(maxsize=4096)
-def _blank(kind: type[nn.Module], **options: Any) -> nn.Module:
+def _blank(kind: Callable[..., nn.Module], **options: Any) -> nn.Module:
     return kind(**options, device="meta")
 
 

@@ -15,7 +15,7 @@ from nas3d.train.trainer import STEPS_PER_VALIDATION, Trainer
 
 _SCORED_SUBNETS = (8, 240)  # the least and the most, unless the config says how many
 _SCORING_SHARE = 0.15
-_MARGIN = 0.95
+_MARGIN = 0.92
 
 
 def pick_device(config: Config) -> torch.device:
@@ -66,16 +66,16 @@ def _has_bf16(device: torch.device) -> bool:
 def _rehearse(
     config: Config, task: Task, samples: Samples, device: torch.device, precision: str
 ) -> tuple[float, float]:
-    """Seconds for a training step and for scoring an average subnet, on a throwaway supernet."""
+    """Seconds for a training step and for scoring a subnet a little above the middle, on a throwaway supernet."""
     space = load_space(config.space, config.seed)
     trainer = Trainer(space, task, config, device, precision)
     ends = [time.monotonic()]
-    for batch in trainer.batches(200):
+    for batch in trainer.batches(500):
         trainer.step(batch, 0.0)
         ends.append(time.monotonic())
-        if len(ends) > 6 and ends[-1] - ends[1] > 4:
+        if len(ends) > 6 and ends[-1] - ends[1] > min(2 * (config.minutes or 0), 20):
             break
     half = len(ends) // 2  # the first steps also set up kernels
-    middle = {name: options[len(options) // 2] for name, options in space.choices.items()}
+    middle = {name: options[len(options) * 2 // 3] for name, options in space.choices.items()}
     task.validate(task.subnet(space, middle, samples), samples)
     return (ends[-1] - ends[half]) / (len(ends) - 1 - half), time.monotonic() - ends[-1]

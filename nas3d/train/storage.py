@@ -73,7 +73,7 @@ def check_space(space: Space, stored: Mapping[str, Any], source: Path) -> None:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class TrainedRun:
     record: Record
     task: Task

@@ -1,0 +1,102 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import nas3d
+from nas3d.runtime.images import write_disparity
+
+ROOT = Path(__file__).parent.parent
+TINY = {
+    "steps": 4,
+    "batch_size": 1,
+    "crop": "96x96",
+    "max_disparity": 32,
+    "validation_scenes": 1,
+    "validation_size": "64x96",
+    "calibration_batches": 1,
+    "scored_subnets": 4,
+    "threads": 1,
+    "device": "cpu",
+}
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def words(**overrides):
+    return [f"{key}={value}" for key, value in (TINY | overrides).items()]
+
+
+def command(*arguments, script=("-m", "nas3d"), cwd=None):
+    return subprocess.run(
+        [sys.executable, *script, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        stdin=subprocess.DEVNULL,
+        cwd=cwd,
+        timeout=900,
+    )
+
+
+def assert_one_error(result, *parts):
+    assert result.returncode == 1, result.stderr
+    assert result.stdout == ""
+    (line,) = result.stderr.strip().splitlines()
+    assert line.startswith("error: ")
+    for part in parts:
+        assert str(part) in line
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def shifted_pair(height, width, disparity, seed=0):
+    """A textured wall at one disparity."""
+    noise = np.random.default_rng(seed).integers(0, 256, (height, width + disparity, 3), np.uint8)
+    wall = cv2.normalize(cv2.GaussianBlur(noise, (0, 0), 1.5), None, 0, 255, cv2.NORM_MINMAX)
+    return wall[:, :width].copy(), wall[:, disparity:].copy()
+
+
+def plain_folder(root, count, size=(96, 128), truth=8.0, seed=0):
+    for name in ("left", "right", "disparity"):
+        (root / name).mkdir(parents=True)
+    for index in range(count):
+        views = shifted_pair(*size, 8, seed + index)
+        for name, view in zip(("left", "right"), views, strict=True):
+            cv2.imwrite(str(root / name / f"{index}.png"), view)
+        write_disparity(root / "disparity" / f"{index}.pfm", np.full(size, truth, np.float32))
+    return root
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["NAS3D_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "NAS3D_DATA" not in os.environ:
+        pytest.skip("NAS3D_DATA does not name a folder of real data")
+    return Path(os.environ["NAS3D_DATA"])
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tmp_path_factory):
+    run = tmp_path_factory.mktemp("runs") / "tiny"
+    nas3d.search("stereo", run, **TINY)
+    return run
+
+
+@pytest.fixture(scope="session")
+def bundle(tmp_path_factory):
+    """The shipped supernet's largest subnet, at a small size."""
+    folder = tmp_path_factory.mktemp("bundles") / "model"
+    nas3d.extract(folder, arch="largest", size="96x160", max_disparity=32)
+    return folder

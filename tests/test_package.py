@@ -1,0 +1,38 @@
+import shutil
+import subprocess
+import sys
+import zipfile
+
+from conftest import ROOT, command
+
+from nas3d.artifacts.run import SHIPPED_RUN, Record
+from nas3d.train.config import as_stored, load_config, parse_config
+
+
+def test_the_wheel_holds_every_module_config_and_the_supernet(tmp_path):
+    source = tmp_path / "source"
+    for name in ("nas3d", "configs"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    expected = {
+        str(path.relative_to(source)).replace("configs/", "nas3d/configs/")
+        for path in source.rglob("*")
+        if path.is_file()
+    }
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source]
+    subprocess.run(build, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if ".dist-info" not in name} == expected
+
+
+def test_the_shipped_supernet_is_small_and_comes_from_its_config():
+    assert sum(file.stat().st_size for file in SHIPPED_RUN.iterdir()) <= 10**7
+    stored = as_stored(*parse_config(Record.load(SHIPPED_RUN).config, "run"))
+    assert stored == as_stored(*load_config("stereo_shipped", {}))
+
+
+def test_telemetry_is_off_before_onnx_runtime_is_imported(monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    code = "import os, sys, nas3d; print(os.environ['ORT_DISABLE_TELEMETRY'], 'onnxruntime' in sys.modules)"  # noqa: E501
+    assert command(script=("-c", code)).stdout.split() == ["1", "False"]

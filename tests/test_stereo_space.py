@@ -1,0 +1,94 @@
+"""The default stereo space, its operators and its loss."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from nas3d.export.onnx_graph import export_onnx
+from nas3d.runtime.runner import OnnxRunner, local_target
+from nas3d.search_spaces.stereo_ops import Estimate, correlate
+from nas3d.tasks.stereo_data import check_batch
+from nas3d.tasks.stereo_loss import stereo_loss
+from nas3d.tasks.task import Samples
+from nas3d.train.storage import TrainedRun
+
+
+@pytest.fixture(scope="module")
+def shipped():
+    return TrainedRun.open()
+
+
+@settings(max_examples=40)
+@given(width=st.integers(1, 110), levels=st.integers(1, 40), phases=st.integers(1, 2))
+def test_correlation_equals_its_definition(width, levels, phases):
+    left, *rights = torch.randn(1 + phases, 1, 2, width, 3, generator=torch.manual_seed(0))
+    right = torch.stack(rights, 3).flatten(2, 3)
+    expected = torch.zeros(1, 2, width, levels)
+    for x in range(width):
+        for level in range(min(levels, phases * x + 1)):
+            expected[:, :, x, level] = (left[:, :, x] * right[:, :, phases * x - level]).sum(-1)
+    torch.testing.assert_close(correlate(left, rights, levels), expected)
+
+
+@settings(max_examples=12, phases=[Phase.generate])
+@given(
+    seed=st.integers(0, 10**6),
+    size=st.tuples(st.integers(70, 130), st.integers(70, 220)),
+    max_disparity=st.integers(20, 100),
+)
+def test_any_subnet_equals_its_path_and_its_graph_at_any_size(shipped, seed, size, max_disparity):
+    space, task = shipped.space, shipped.task
+    arch = space.sample(np.random.default_rng(seed))
+    shape, batch = {"size": size, "max_disparity": max_disparity}, check_batch(size, max_disparity)
+    inputs = task.check_inputs(shape)
+    subnet = task.graph(task.subnet(space, arch, Samples([batch], [])), shape)
+    with torch.no_grad():
+        path = [t.numpy() for t in task.graph(space.bind(arch), shape)(*inputs.values())]
+        extracted = [t.numpy() for t in subnet(*inputs.values())]
+    model = export_onnx(subnet, inputs, task.outputs)
+    graph = OnnxRunner(model, local_target())({name: t.numpy() for name, t in inputs.items()})
+    assert task.disagreement(extracted, path) < 1
+    assert task.disagreement(graph, path) < 1
+
+    proto = onnx.load_from_string(model)
+    onnx.checker.check_model(proto)
+    assert {node.domain for node in proto.graph.node} == {""}
+    for output in proto.graph.output:
+        assert [d.dim_value for d in output.type.tensor_type.shape.dim] == [1, 1, *size]
+
+
+def test_t1_scoring_a_subnet_changes_nothing(shipped):
+    space, task = shipped.space, shipped.task
+    samples = Samples(shipped.samples.calibration[:2], shipped.samples.validation[:1])
+    before = {name: tensor.clone() for name, tensor in space.supernet.state_dict().items()}
+    a, b = (space.sample(np.random.default_rng(seed)) for seed in (1, 2))
+    first, other, again = (
+        task.validate(task.subnet(space, x, samples), samples) for x in (a, b, a)
+    )
+    assert first == again != other
+    torch.testing.assert_close(space.supernet.state_dict(), before, atol=0, rtol=0)
+
+
+def test_t6_infinite_labels_give_a_finite_loss_and_gradients(shipped):
+    batch = check_batch((96, 128), 32)
+    batch["disparity"][..., :40, :] = torch.inf
+    batch["disparity"][..., 40:50, :] = torch.nan
+    network = shipped.space.bind(shipped.space.largest())
+    loss = shipped.task.loss(shipped.task.run(network, batch), batch)
+    gradients = torch.autograd.grad(
+        loss, list(shipped.space.supernet.parameters()), allow_unused=True
+    )
+    assert loss.isfinite()
+    assert all(gradient.isfinite().all() for gradient in gradients if gradient is not None)
+
+
+def test_scores_are_pulled_to_the_levels_around_the_truth_and_to_the_teacher():
+    truth, half = torch.full((1, 1, 4, 4), 2.5), torch.full((1, 1, 4, 4), 0.5)
+    teacher = Estimate(truth, half, torch.tensor([[[[0.0, 0, 0, 99]]]]), 2, 4)
+    for given_teacher, target in ((None, [0, 0.75, 0.25, 0]), (teacher, [0, 0.375, 0.125, 0.5])):
+        scores = torch.zeros(1, 1, 1, 4, requires_grad=True)
+        stereo_loss(Estimate(truth, half, scores, 2, 4), truth, given_teacher, 0.5).backward()
+        torch.testing.assert_close(0.25 - scores.grad.flatten(), torch.tensor(target))
