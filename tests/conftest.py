@@ -1,4 +1,6 @@
+import itertools
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -7,9 +9,13 @@ import cv2
 import numpy as np
 import pytest
 from hypothesis import settings
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import nas3d
 from nas3d.runtime.images import write_disparity
+from nas3d.runtime.scan import Scan
+from nas3d.runtime.scan_files import write_map
+from nas3d.train.trainer import Trainer
 
 ROOT = Path(__file__).parent.parent
 TINY = {
@@ -21,6 +27,26 @@ TINY = {
     "validation_size": "64x96",
     "calibration_batches": 1,
     "scored_subnets": 4,
+    "threads": 1,
+    "device": "cpu",
+}
+WITHOUT_TORCH = (
+    "-c",
+    "import sys, nas3d.errors, nas3d.cli.main as cli\n"
+    "class Absent:\n"
+    "    def find_spec(name, *_):\n"
+    "        if name in nas3d.errors.TRAIN_EXTRA:\n"
+    "            raise ModuleNotFoundError(name=name)\n"
+    "sys.meta_path.insert(0, Absent)\n"
+    "cli.main()",
+)
+TINY_CT = {
+    "steps": 20,
+    "volume": "8x12x12",
+    "batch_size": 4,
+    "calibration_batches": 2,
+    "candidates": 2,
+    "k_fold": "no",
     "threads": 1,
     "device": "cpu",
 }
@@ -73,6 +99,55 @@ def plain_folder(root, count, size=(96, 128), truth=8.0, seed=0):
             cv2.imwrite(str(root / name / f"{index}.png"), view)
         write_disparity(root / "disparity" / f"{index}.pfm", np.full(size, truth, np.float32))
     return root
+
+
+def interrupt_after(monkeypatch, steps):
+    """Ctrl-C arrives during that step, counted over all phases."""
+    step, count = Trainer.step, itertools.count(1)
+
+    def interrupted(self, *arguments):
+        if next(count) == steps:
+            os.kill(os.getpid(), signal.SIGINT)
+        return step(self, *arguments)
+
+    monkeypatch.setattr(Trainer, "step", interrupted)
+
+
+def curve(run, name):
+    events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars(name)
+    return {event.step: event.value for event in events}
+
+
+def write_volume(path, seed, bright=False, shape=(8, 12, 12), spacing=(2.0, 1.0, 1.0)):
+    """Noise in HU, with a bright cube if asked."""
+    voxels = np.random.default_rng(seed).normal(-500, 100, shape).round().astype(np.float32)
+    voxels[2:6, 3:8, 3:8] += 900 * bright
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_map(path, voxels, Scan(voxels, np.diag(spacing)[:, ::-1], np.zeros(3)))
+    return path
+
+
+def labelled_scans(root, patients=12, scans=1, seed=0):
+    """Volumes in `root`, and the rows of their sheet."""
+    rows = []
+    for patient, scan in itertools.product(range(patients), range(scans)):
+        name = f"P{patient:03}-{scan}.nii.gz"
+        write_volume(root / name, [seed, patient, scan], patient % 2)
+        rows.append([f"{patient:03}", name, ("healthy", "covid")[patient % 2]])
+    return rows
+
+
+def write_csv(path, rows, header=("patient", "path", "label")):
+    path.write_text("\n".join(",".join(row) for row in [header, *rows]))
+    return path
+
+
+@pytest.fixture(scope="session")
+def phantom_run(tmp_path_factory):
+    run = tmp_path_factory.mktemp("runs") / "phantoms"
+    settings = {"steps": 600, "volume": "20x20x28", "phantoms": 200, "candidates": 2, "threads": 1}
+    nas3d.search("ct", run, **settings)
+    return run
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,11 +14,12 @@ from torch import nn
 import nas3d
 from nas3d import Nas3dError
 from nas3d.artifacts.profile import cached_probes
+from nas3d.artifacts.run import read_scores
 from nas3d.cost.latency import LatencyModel
 from nas3d.cost.workload import KINDS
 from nas3d.extraction import subnets as subnets_module
 from nas3d.extraction.accuracy import AccuracyModel
-from nas3d.extraction.budget import Budget, parse_shape
+from nas3d.extraction.budget import Budget
 from nas3d.extraction.evolution import evolve
 from nas3d.extraction.selection import select
 from nas3d.extraction.subnets import Exported, Subnets
@@ -26,7 +27,7 @@ from nas3d.runtime.runner import OnnxRunner, Runner, Target, local_target
 from nas3d.runtime.timing import Timing, measure
 from nas3d.space import Choice, Space
 from nas3d.tasks.stereo import StereoTask
-from nas3d.train.storage import TrainedRun
+from nas3d.train.finished import TrainedRun
 
 FAKE = Target("fake", "a stub", "fp16", 1)
 SMALL = {"size": "64x128", "max_disparity": 32}
@@ -41,7 +42,7 @@ class FakeDevice(Subnets):
     """Predicts 1 ms per 0.1 GMAC, and takes `actual(predicted)`."""
 
     def __init__(self, run, actual):
-        super().__init__(run, parse_shape("384x768", 192), FAKE)
+        super().__init__(run.task, run.space, run.task.shape(), FAKE)
         self.actual = actual
 
     def latency_model(self):
@@ -53,7 +54,7 @@ class FakeDevice(Subnets):
 
 
 def choose(run, actual, budget_ms):
-    error = AccuracyModel(run.space, run.scores, "bad2")
+    error = AccuracyModel(run.space, read_scores(run.folder), "bad2")
     return select(FakeDevice(run, actual), error, Budget(budget_ms), seed=0)
 
 
@@ -160,12 +161,12 @@ def test_other_budgets_and_sizes():
             Budget.parse(wrong, None, None, None)
     for wrong in ("384", "384x0", "99999x99999", "axb"):
         with pytest.raises(Nas3dError, match="HEIGHTxWIDTH"):
-            parse_shape(wrong, 192)
+            StereoTask(None, 0).shape(wrong)
 
 
 def test_a_latency_budget_end_to_end(tmp_path, monkeypatch):
     monkeypatch.setattr(subnets_module, "PROBES", 3)
-    monkeypatch.setattr(StereoTask, "probe_shape", lambda _: parse_shape("64x128", 32))
+    monkeypatch.setattr(StereoTask, "shape", lambda *_: {"size": [64, 128], "max_disparity": 32})
     manifest = nas3d.extract(tmp_path, latency="60s", macs="60M", **SMALL)
     assert 30e6 < manifest["macs"] <= 60e6
     stored = json.loads((tmp_path / "manifest.json").read_text())

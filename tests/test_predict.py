@@ -6,7 +6,7 @@ import shutil
 import cv2
 import numpy as np
 import pytest
-from conftest import assert_one_error, command, contents, plain_folder, shifted_pair
+from conftest import WITHOUT_TORCH, assert_one_error, command, contents, plain_folder, shifted_pair
 
 import nas3d
 from nas3d import Nas3dError
@@ -111,21 +111,16 @@ def test_evaluate_gives_figures_with_intervals(bundle, tmp_path):
 
 
 def test_running_a_bundle_needs_nothing_from_the_train_extra(bundle, tmp_path):
-    without = (
-        "import sys, nas3d, nas3d.cli.main as cli\n"
-        "sys.modules.update(dict.fromkeys(nas3d._TRAIN_EXTRA))\n"
-        "cli.main()"
-    )
     data = plain_folder(tmp_path / "data", 1)
     for arguments in (
         ["--help"],
         ["predict", bundle, data / "left/0.png", data / "right/0.png", "--out", tmp_path / "out"],
         ["evaluate", bundle, "--data", data],
     ):
-        result = command(*arguments, script=("-c", without))
+        result = command(*arguments, script=WITHOUT_TORCH)
         assert result.returncode == 0, result.stderr
     for arguments in (["extract", "--latency", "1s"], ["search", "stereo"], ["demo"]):
-        result = command(*arguments, "--out", tmp_path / "new", script=("-c", without))
+        result = command(*arguments, "--out", tmp_path / "new", script=WITHOUT_TORCH)
         assert_one_error(result, "pip install '.[train]'")
 
 
@@ -144,3 +139,5 @@ def test_the_demo_runs_from_any_folder_and_keeps_earlier_ones(tmp_path):
     assert figures["nas3d"]["bad2"] < figures["sgbm"]["bad2"]
     assert read_disparity(tmp_path / "demo-2/disparity.pfm").shape == (500, 741)
     assert nas3d.load(tmp_path / "demo-2/bundle").size == (500, 741)
+    assert figures["ct"]["cam"]["synthetic"]
+    assert (tmp_path / "demo-2/ct/cam/axial.png").exists()

@@ -1,7 +1,6 @@
 """The trainer, through `nas3d.search` and the command."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -10,21 +9,25 @@ import filelock
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, TINY, assert_one_error, command, contents, plain_folder, words
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from conftest import (
+    ROOT,
+    TINY,
+    assert_one_error,
+    command,
+    contents,
+    curve,
+    interrupt_after,
+    plain_folder,
+    words,
+)
 
 import nas3d
 from nas3d import Nas3dError
 from nas3d.artifacts.run import CHECKPOINT, WEIGHTS, Record, read_scores
+from nas3d.export.tensors import load_tensors
 from nas3d.tasks.stereo import StereoTask
 from nas3d.train import plan
-from nas3d.train.storage import load_tensors
 from nas3d.train.trainer import Trainer
-
-
-def curve(run, name):
-    events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars(name)
-    return {event.step: event.value for event in events}
 
 
 def assert_same_run(run, reference):
@@ -32,17 +35,6 @@ def assert_same_run(run, reference):
         found, expected = load_tensors(run / name), load_tensors(reference / name)
         torch.testing.assert_close(found, expected, atol=0, rtol=0)
     assert read_scores(run) == read_scores(reference)
-
-
-def interrupt_after(monkeypatch, steps):
-    step = Trainer.step
-
-    def interrupted(self, *arguments):
-        if self.done + 1 == steps:
-            os.kill(os.getpid(), signal.SIGINT)
-        return step(self, *arguments)
-
-    monkeypatch.setattr(Trainer, "step", interrupted)
 
 
 def test_t9_ctrl_c_then_resume_gives_the_same_weights_and_rates(tiny_run, tmp_path, monkeypatch):
@@ -117,7 +109,7 @@ def test_t5_an_infinite_loss_stops_the_run_and_changes_nothing(tmp_path, monkeyp
 def test_t6_a_crop_without_labels_is_skipped_and_counted(tmp_path, monkeypatch):
     make = StereoTask.training_batch
 
-    def unlabelled_second(self, step):
+    def unlabelled_second(self, step, half=None):
         batch = make(self, step)
         return batch | {"disparity": batch["disparity"] * np.nan} if step == 1 else batch
 
@@ -153,6 +145,17 @@ def test_a_run_is_never_continued_under_other_settings(tiny_run, tmp_path):
     assert contents(tiny_run) == before
     with filelock.FileLock(tiny_run / ".lock"), pytest.raises(Nas3dError, match="in use"):
         nas3d.search("stereo", tiny_run, **TINY)
+
+
+def test_a_space_of_another_task_is_refused(tmp_path):
+    with pytest.raises(Nas3dError, match="mc3_18 is not one for this task"):
+        nas3d.search("stereo", tmp_path / "run", **TINY | {"space": "mc3_18"})
+
+
+def test_gumbel_search_works_on_stereo_too(tmp_path):
+    result = nas3d.search("stereo", tmp_path, **TINY | {"strategy": "gumbel", "candidates": 2})
+    assert result["arch"]["resolution"] == 1
+    assert nas3d.load(tmp_path / "bundle").size == (384, 768)
 
 
 def test_a_wrong_pinned_choice_is_refused_before_anything_is_written(tmp_path):

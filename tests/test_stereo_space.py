@@ -12,8 +12,7 @@ from nas3d.runtime.runner import OnnxRunner, local_target
 from nas3d.search_spaces.stereo_ops import Estimate, correlate
 from nas3d.tasks.stereo_data import check_batch
 from nas3d.tasks.stereo_loss import stereo_loss
-from nas3d.tasks.task import Samples
-from nas3d.train.storage import TrainedRun
+from nas3d.train.finished import TrainedRun
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +43,7 @@ def test_any_subnet_equals_its_path_and_its_graph_at_any_size(shipped, seed, siz
     arch = space.sample(np.random.default_rng(seed))
     shape, batch = {"size": size, "max_disparity": max_disparity}, check_batch(size, max_disparity)
     inputs = task.check_inputs(shape)
-    subnet = task.graph(task.subnet(space, arch, Samples([batch], [])), shape)
+    subnet = task.graph(task.subnet(space, arch, [batch]), shape)
     with torch.no_grad():
         path = [t.numpy() for t in task.graph(space.bind(arch), shape)(*inputs.values())]
         extracted = [t.numpy() for t in subnet(*inputs.values())]
@@ -60,14 +59,12 @@ def test_any_subnet_equals_its_path_and_its_graph_at_any_size(shipped, seed, siz
         assert [d.dim_value for d in output.type.tensor_type.shape.dim] == [1, 1, *size]
 
 
-def test_t1_scoring_a_subnet_changes_nothing(shipped):
+def test_t1_scoring_a_subnet_changes_nothing(shipped, monkeypatch):
     space, task = shipped.space, shipped.task
-    samples = Samples(shipped.samples.calibration[:2], shipped.samples.validation[:1])
+    monkeypatch.setattr(task, "validation_batches", lambda: [check_batch((96, 128), 32)])
     before = {name: tensor.clone() for name, tensor in space.supernet.state_dict().items()}
     a, b = (space.sample(np.random.default_rng(seed)) for seed in (1, 2))
-    first, other, again = (
-        task.validate(task.subnet(space, x, samples), samples) for x in (a, b, a)
-    )
+    first, other, again = (task.validate(task.subnet(space, x)) for x in (a, b, a))
     assert first == again != other
     torch.testing.assert_close(space.supernet.state_dict(), before, atol=0, rtol=0)
 

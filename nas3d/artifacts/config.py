@@ -113,7 +113,7 @@ def build(kind: type[ConfigT], values: Mapping[str, Any], source: str) -> Config
 def _convert(value: Any, hint: Any, limits: tuple[float, float]) -> Any:
     """`value` as `hint`, or a ValueError that says what it must be."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin is types.UnionType:  # X | None
+    if origin in (types.UnionType, typing.Union):  # X | None
         return None if value is None else _convert(value, arguments[0], limits)
     if origin is dict:
         if not isinstance(value or {}, dict):
@@ -125,11 +125,12 @@ def _convert(value: Any, hint: Any, limits: tuple[float, float]) -> Any:
     if origin is tuple:
         items = value.lower().split("x") if isinstance(value, str) else value
         if not isinstance(items, list | tuple) or len(items) != len(arguments):
-            raise ValueError(f"{len(arguments)} numbers, such as 160x320")
+            raise ValueError(f"{len(arguments)} numbers, in [brackets] or joined by x")
         return tuple(_convert(item, arguments[0], limits) for item in items)
     if not isinstance(value, str | int | float | Path):
         raise ValueError("one value")
     if origin is typing.Literal:
+        value = {"true": "yes", "false": "no"}.get(str(value).lower(), value)
         if str(value).lower() not in arguments:
             raise ValueError(f"one of {', '.join(arguments)}, not '{value}'")
         return str(value).lower()
@@ -142,6 +143,12 @@ def _number(value: Any, kind: type, low: float, high: float) -> Any:
     except (ValueError, TypeError):
         number = math.nan
     if not (math.isfinite(number) and low <= number <= high and kind(number) == number):
-        span = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
+        span = (
+            f"from {low} to {high}"
+            if high < math.inf
+            else f"of at least {low}"
+            if low > -math.inf
+            else "that is finite"
+        )
         raise ValueError(f"a {'whole ' * (kind is int)}number {span}, not '{value}'")
     return kind(number)

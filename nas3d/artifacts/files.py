@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -37,7 +38,7 @@ def check_free(folder: Path, names: Sequence[str], overwrite: bool | None) -> No
     taken = [name for name in names if (folder / name).exists()]
     if taken and not overwrite:
         option = "" if overwrite is None else ", or pass --overwrite"
-        raise Nas3dError(f"{folder} already holds {taken[-1]}: name a new folder{option}")
+        raise Nas3dError(f"{folder} already holds {taken[-1]}: choose another --out{option}")
 
 
 @contextmanager
@@ -57,6 +58,22 @@ def new_results(folder: Path, names: Sequence[str], overwrite: bool | None) -> I
                 (draft / name).replace(folder / name)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """Every file in or below `folder`, less hidden ones and what file browsers leave."""
+    found = []
+    for here, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        found += [
+            Path(here, name) for name in sorted(names) if name[0] != "." and name != "Thumbs.db"
+        ]
+    return found
+
+
+def naturally(name: str) -> str:
+    """A sort key that puts 2 before 10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name.casefold())
 
 
 def _draft_beside(path: Path) -> Path:
@@ -99,6 +116,10 @@ def _seal(content: dict[str, Any]) -> str:
 
 def checksum(path: Path, salt: str = "") -> str:
     return hashlib.sha256(salt.encode() + path.read_bytes()).hexdigest()
+
+
+def salted(digest: str, salt: str) -> str:
+    return hashlib.sha256(f"{salt}{digest}".encode()).hexdigest()[:16]
 
 
 def case_hash(path: Path, salt: str) -> str:

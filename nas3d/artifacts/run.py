@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from nas3d.artifacts.files import read_json, write_json
 from nas3d.errors import Nas3dError
@@ -15,7 +19,15 @@ CHECKPOINT = "checkpoint.safetensors"
 WEIGHTS = "supernet.safetensors"
 SAMPLES = "samples.safetensors"
 SCORES = "scores.json"
-FILES = (CHECKPOINT, WEIGHTS, SCORES, SAMPLES, RECORD)
+RESULT = "result.json"
+COHORT = "cohort"
+COSTS = "costs.json"
+SEARCH = "search"
+RETRAINED = "retrained-"
+NETWORK = "network.safetensors"
+BUNDLE = "bundle"
+PREDICTIONS = "test_predictions.csv"
+FILES = (CHECKPOINT, WEIGHTS, SCORES, SAMPLES, COHORT, COSTS, SEARCH, BUNDLE, RESULT, RECORD)
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,15 @@ class Record:
         names = [field.name for field in fields(cls)]
         content = read_json(run / RECORD, dict.fromkeys(names, dict), sealed=True)
         return cls(*(content[name] for name in names))
+
+
+@contextmanager
+def locked(run: Path) -> Iterator[None]:
+    try:
+        with filelock.FileLock(run / ".lock", timeout=0):
+            yield
+    except filelock.Timeout as error:
+        raise Nas3dError(f"{run} is in use by another process") from error
 
 
 def read_scores(run: Path) -> list[dict[str, Any]]:

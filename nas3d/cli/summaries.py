@@ -1,12 +1,53 @@
 """Each command's result, for a person."""
 
+from pathlib import Path
 from typing import Any
 
 Result = dict[str, Any]
+_TITLES = {
+    "epe": "EPE px",
+    "bad1": "bad-1 %",
+    "bad2": "bad-2 %",
+    "d1": "D1 %",
+    "auc": "AUC",
+    "accuracy": "accuracy",
+    "balanced_accuracy": "balanced accuracy",
+    "sensitivity": "sensitivity",
+    "specificity": "specificity",
+    "precision": "precision",
+    "f1": "F1",
+}
 
 
-def _errors(figures: Result) -> str:
-    return f"bad-2 {figures['bad2']:.2f}%, EPE {figures['epe']:.2f} px"
+def _brief(figures: Result) -> str:
+    names = [name for name in ("bad2", "epe", "auc", "balanced_accuracy") if name in figures]
+    return ", ".join(f"{_TITLES[name]} {figures[name]:.2f}" for name in names)
+
+
+def _table(figures: Result) -> list[str]:
+    lines = []
+    for name in (name for name in _TITLES if name in figures):
+        value, interval = figures[name], figures[f"{name}_ci"]
+        spread = "  (95% interval {:.3f} to {:.3f})".format(*interval) if interval else ""
+        lines.append(
+            f"  {_TITLES[name]:18}" + ("undefined" if value is None else f"{value:.3f}{spread}")
+        )
+    return lines
+
+
+def _classification(figures: Result) -> list[str]:
+    positive = f"'{figures['positive']}' is positive" if figures["positive"] else "class means"
+    lines = [
+        f"{figures['n']} cases of {figures['patients']} patients; {positive}",
+        *_table(figures),
+    ]
+    for name, row in zip(figures["classes"], figures["confusion"], strict=True):
+        called = ", ".join(f"{n} {c}" for n, c in zip(row, figures["classes"], strict=True))
+        lines.append(f"  true {name}: called {called}")
+    if figures.get("auc_mean") is not None:
+        count = f"{figures['folds_with_auc']} of {len(figures['folds'])}"
+        lines.append(f"  mean AUC {figures['auc_mean']:.3f} over {count} folds")
+    return lines + [f"  undefined because {reason}" for reason in figures["undefined"]]
 
 
 def _target(target: Result) -> str:
@@ -14,59 +55,88 @@ def _target(target: Result) -> str:
     return f"{target['device']}, {target['backend']}, {target['precision']}, {threads}"
 
 
+def _synthetic(result: Result) -> list[str]:
+    return ["Made from synthetic phantoms, not from patients."] if result.get("synthetic") else []
+
+
 def search(result: Result) -> str:
-    return (
-        f"{result['run']}: {result['steps']} steps, "
-        f"{result['skipped_steps']} of them skipped for lack of labels\n"
-        f"Validation, smallest subnet: {_errors(result['smallest'])}\n"
-        f"Validation, largest subnet:  {_errors(result['largest'])}"
-    )
+    if "largest" in result:
+        return (
+            f"{result['run']}: {result['steps']} steps, "
+            f"{result['skipped_steps']} of them skipped for lack of labels\n"
+            f"Validation, smallest subnet: {_brief(result['smallest'])}\n"
+            f"Validation, largest subnet:  {_brief(result['largest'])}"
+        )
+    lines = [cohort(result["cohort"], Path(result["run"], "cohort"))] if "cohort" in result else []
+    lines.append(extract(result | {"bundle": Path(result["run"], "bundle")}))
+    if "test" in result:
+        lines.append("Test: " + "\n".join(_classification(result["test"])))
+    return "\n".join(lines)
 
 
 def extract(result: Result) -> str:
     latency = result["latency"]
-    return (
-        f"{result['bundle']}: {result['params']:,} parameters, {result['macs'] / 1e9:.2f} GMAC\n"
-        f"Latency at {'x'.join(map(str, latency['size']))}: median {latency['median_ms']:.1f} ms, "
-        f"95th percentile {latency['p95_ms']:.1f} ms ({_target(latency)})\n"
-        f"Validation: {_errors(result['validation'])}"
+    return "\n".join(
+        [
+            f"{result['bundle']}: {result['params']:,} parameters, {result['macs'] / 1e9:.2f} GMAC",
+            f"Latency at {'x'.join(map(str, latency['size']))}: median {latency['median_ms']:.1f} "
+            f"ms, 95th percentile {latency['p95_ms']:.1f} ms ({_target(latency)})",
+            f"Validation: {_brief(result['validation'])}",
+            *_synthetic(result),
+        ]
     )
 
 
 def evaluate(result: Result) -> str:
+    if result["task"] == "ct":
+        lines, unusable = _classification(result), len(result["left_out"])
+    else:
+        title = (
+            f"Means over {result['pairs']} pairs. Occluded pixels are known, and not counted, "
+            f"in {result['pairs_without_occluded_pixels']}."
+        )
+        lines, unusable = [title, *_table(result)], result["left_out_without_truth"]
+    left_out = f"Left out: {result['left_out_as_seen']} that the model saw, {unusable} unusable"
+    return "\n".join([*lines, left_out, f"Run on {_target(result['ran_on'])}", *_synthetic(result)])
+
+
+def cohort(result: Result, folder: Path) -> str:
     lines = [
-        f"Means over {result['pairs']} pairs ({_target(result)}). Occluded pixels are known, and "
-        f"not counted, in {result['pairs_without_occluded_pixels']}."
+        f"{result['scans']} scans of {result['patients']} patients; {len(result['left_out'])} "
+        f"items left out. {folder / 'accounts.csv'} lists each."
     ]
-    for name, title in (
-        ("epe", "EPE px"),
-        ("bad1", "bad-1 %"),
-        ("bad2", "bad-2 %"),
-        ("d1", "D1 %"),
-    ):
-        interval = result[f"{name}_ci"]
-        spread = "  (95% interval {:.2f} to {:.2f})".format(*interval) if interval else ""
-        lines.append(f"{title:8}{result[name]:7.2f}{spread}")
-    for key, reason in (
-        ("left_out_as_seen", "that the model was trained or chosen on"),
-        ("left_out_without_truth", "without any valid truth"),
-    ):
-        if result[key]:
-            lines.append(f"Left out: {result[key]} pairs {reason}.")
-    return "\n".join(lines)
+    for split, counts in result["splits"].items():
+        lines.append(f"  {split:6}" + ", ".join(f"{n} {name}" for name, n in counts.items()))
+    aucs = [
+        f"{k.replace('_', ' ')} {v:.2f}" for k, v in result["shortcuts"].items() if v is not None
+    ]
+    return "\n".join([*lines, f"AUC without a model, from {', '.join(aucs)}", *_synthetic(result)])
+
+
+def cam(result: Result) -> str:
+    cells, sides = (" x ".join(map(str, result[key])) for key in ("map_cells", "cell_size"))
+    return "\n".join(
+        [
+            f"Predicted {result['prediction']}. Evidence for {result['class']} is in "
+            f"{Path(result['out'], 'cam.nii.gz')} and three pictures.",
+            f"The map has {cells} cells of {sides} {result['cell_unit']}; "
+            "anything finer is interpolation.",
+            *_synthetic(result),
+        ]
+    )
 
 
 def demo(result: Result) -> str:
-    rows = [
-        f"{title:12}{row['bad2']:9.2f}{row['epe']:9.2f}{row['median_ms']:11.1f}"
-        for title, row in (("nas3d", result["nas3d"]), ("OpenCV SGBM", result["sgbm"]))
+    lines = [
+        "Stereo: Middlebury's Motorcycle, {}x{}, every pixel with truth".format(*result["size"]),
+        _target(result),
+        f"{'':12}{'bad-2 %':>9}{'EPE px':>9}{'median ms':>11}",
     ]
-    return "\n".join(
-        [
-            "Middlebury's Motorcycle, {}x{}, every pixel with truth".format(*result["size"]),
-            _target(result),
-            f"{'':12}{'bad-2 %':>9}{'EPE px':>9}{'median ms':>11}",
-            *rows,
-            f"In {result['out']}: bundle/, disparity.pfm, disparity.png, confidence.png",
-        ]
-    )
+    for title, row in (("nas3d", result["nas3d"]), ("OpenCV SGBM", result["sgbm"])):
+        lines.append(f"{title:12}{row['bad2']:9.2f}{row['epe']:9.2f}{row['median_ms']:11.1f}")
+    lines.append(f"In {result['out']}: bundle/, disparity.pfm, disparity.png, confidence.png")
+    if ct := result.get("ct"):
+        place = "inside" if ct["peak_in_lesion"] else "outside"
+        lines += ["", "CT: " + search(ct["search"]), "", cam(ct["cam"])]
+        lines.append(f"On this new phantom, the map's peak is {place} the lesion.")
+    return "\n".join(lines)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nas3d.artifacts.files import naturally
 from nas3d.errors import Nas3dError
 from nas3d.runtime.images import IMAGE_SUFFIXES, decode, read_disparity, read_views
 from nas3d.runtime.stereo_metrics import seen_from_both
@@ -126,7 +127,7 @@ def _folder_pairs(folder: Path, entries: dict[str, Path]) -> Iterator[PairFiles]
     visible = _first(entries, "disp_noc_0", "disp_noc")
     masks = _by_stem(visible) if visible and visible != truth else {}
     # KITTI also has each next frame, without truth.
-    names = sorted(truths if kitti else {*lefts, *rights, *truths}, key=_naturally)
+    names = sorted(truths if kitti else {*lefts, *rights, *truths}, key=naturally)
     for source, files in ((left, lefts), (right, rights), (truth, truths)):
         if missing := [name for name in names if name not in files]:
             raise Nas3dError(
@@ -137,10 +138,6 @@ def _folder_pairs(folder: Path, entries: dict[str, Path]) -> Iterator[PairFiles]
         yield PairFiles(
             str(folder / name), lefts[name], rights[name], truths[name], mask=masks.get(name)
         )
-
-
-def _naturally(name: str) -> str:
-    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
 
 
 def _middlebury_pairs(folder: Path, entries: dict[str, Path]) -> Iterator[PairFiles]:

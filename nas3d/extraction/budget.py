@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from nas3d.errors import Nas3dError
 
 Amount = str | float | None
-MAX_SIDE = 4096
-MAX_DISPARITY = 1024
 _TIME_UNITS = {"": 1, "ms": 1, "s": 1e3, "us": 1e-3, "µs": 1e-3}
 _COUNT_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9}
 
@@ -43,16 +41,3 @@ def _amount(given: Amount, name: str, units: Mapping[str, float], example: str) 
     if not match or match[2] not in units or not 0 < float(match[1]) < math.inf:
         raise Nas3dError(f"{name} must be a positive amount such as {example}, not '{given}'")
     return float(match[1]) * units[match[2]]
-
-
-def parse_shape(size: str | Sequence[int], max_disparity: int) -> dict[str, int | list[int]]:
-    """A stereo graph's `preprocessing`."""
-    text = size if isinstance(size, str) else "x".join(map(str, size))
-    match = re.fullmatch(r"\s*(\d{1,9})\s*[x×,]\s*(\d{1,9})\s*", text.lower())  # noqa: RUF001
-    if not match or not all(32 <= int(side) <= MAX_SIDE for side in match.groups()):
-        raise Nas3dError(
-            f"size must be HEIGHTxWIDTH such as 384x768, each from 32 to {MAX_SIDE}, not '{text}'"
-        )
-    if not 1 <= max_disparity <= MAX_DISPARITY:
-        raise Nas3dError(f"max disparity must be from 1 to {MAX_DISPARITY}, not {max_disparity}")
-    return {"size": [int(side) for side in match.groups()], "max_disparity": max_disparity}

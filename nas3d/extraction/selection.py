@@ -23,23 +23,30 @@ log = logging.getLogger("nas3d")
 
 
 def require_fit(subnets: Subnets, exported: Exported, budget: Budget, name: str) -> None:
-    """Refuse a subnet that is over any part of the budget."""
+    if reason := excess(subnets, exported, budget, name):
+        raise Nas3dError(reason)
+
+
+def excess(subnets: Subnets, exported: Exported, budget: Budget, name: str) -> str | None:
+    """Why the subnet is over the budget, if it is."""
     cost, timing = subnets.cost(exported.arch), exported.timing
     if timing.p95_ms > budget.latency_ms:
         size, target = "x".join(map(str, timing.size)), timing.target
-        raise Nas3dError(
+        smaller = "--size or --max-disparity" if len(timing.size) == 2 else "the search's volume"
+        return (
             f"{budget.latency_ms:g} ms cannot be met: {name} takes {timing.p95_ms:.1f} ms (95th "
             f"percentile at {size}, {target.backend}, threads: {target.threads}). Raise the budget "
-            "or --threads, or lower --size or --max-disparity"
+            f"or --threads, or lower {smaller}"
         )
     for kind, limit in (("macs", budget.macs), ("params", budget.params)):
         if cost[kind] > limit:
-            raise Nas3dError(f"{limit:,.0f} {kind} cannot be met: {name} has {cost[kind]:,.0f}")
+            return f"{limit:,.0f} {kind} cannot be met: {name} has {cost[kind]:,.0f}"
+    return None
 
 
 def select(subnets: Subnets, error: Callable[[Arch], float], budget: Budget, seed: int) -> Exported:
     """The subnet of least predicted `error` whose measured 95th percentile fits."""
-    space = subnets.run.space
+    space = subnets.space
     best = subnets.export(space.smallest())
     require_fit(subnets, best, budget, "the smallest subnet")
     latency = subnets.latency_model() if math.isfinite(budget.latency_ms) else lambda work: 1.0

@@ -1,9 +1,10 @@
-"""Subnets of one run at one input shape: counted, exported and timed."""
+"""Subnets of one space at one input shape: counted, exported and timed."""
 
 from __future__ import annotations
 
+import operator
 import time
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,15 @@ import torch
 from torch import nn
 
 from nas3d.artifacts.profile import Probe, cached_probes
+from nas3d.artifacts.progress import progress
 from nas3d.cost.latency import LatencyModel
 from nas3d.cost.workload import KINDS, WorkCounter
 from nas3d.errors import Nas3dError
 from nas3d.export.onnx_graph import export_onnx
 from nas3d.runtime.runner import OnnxRunner, Runner, Target
 from nas3d.runtime.timing import Timing, measure
-from nas3d.space import Arch, Option
-from nas3d.tasks.task import Samples
-from nas3d.train.progress import progress
-from nas3d.train.storage import TrainedRun
+from nas3d.space import Arch, Option, Space
+from nas3d.tasks.task import Task
 
 PROBES = 36
 _LEAST_PROBES = 12
@@ -37,9 +37,9 @@ class Exported:
 
 
 class Subnets:
-    def __init__(self, run: TrainedRun, shape: dict[str, Any], target: Target) -> None:
-        self.run, self.shape, self.target = run, shape, target
-        self.inputs = run.task.check_inputs(shape)
+    def __init__(self, task: Task, space: Space, shape: dict[str, Any], target: Target) -> None:
+        self.task, self.space, self.shape, self.target = task, space, shape, target
+        self.inputs = task.check_inputs(shape)
         self.feeds = {name: tensor.numpy() for name, tensor in self.inputs.items()}
         self._counter = WorkCounter()
         self._costs: dict[tuple[Option, ...], dict[str, float]] = {}
@@ -48,21 +48,21 @@ class Subnets:
         """`params`, `macs` and the other kinds of work."""
         if (key := tuple(arch.values())) not in self._costs:
             with torch.no_grad():
-                graph = self.run.task.graph(self.run.space.bind(arch), self.shape)
+                graph = self.task.graph(self.space.bind(arch), self.shape)
             work = self._counter.count(graph, self.inputs.values())
             self._costs[key] = work | {"params": sum(p.numel() for p in graph.parameters())}
         return self._costs[key]
 
-    def export(self, arch: Arch, samples: Samples | None = None, **timing: Any) -> Exported:
-        """Calibrate, export and time `arch`."""
-        task = self.run.task
-        network = task.subnet(self.run.space, arch, samples or self.run.samples)
+    def export(self, arch: Arch, network: nn.Module | None = None, **timing: Any) -> Exported:
+        """Export and time `network`, or else the supernet's `arch`, calibrated."""
+        task = self.task
+        network = task.subnet(self.space, arch) if network is None else network
         model = export_onnx(task.graph(network, self.shape), self.inputs, task.outputs)
         return Exported(arch, network, model, measure(self._runner(model), self.feeds, **timing))
 
     def checked_outputs(self, exported: Exported) -> dict[str, np.ndarray]:
         """PyTorch's outputs on the check inputs, if the graph gives the same."""
-        task = self.run.task
+        task = self.task
         with torch.no_grad():
             outputs = task.graph(exported.network, self.shape)(*self.inputs.values())
         expected = [output.numpy() for output in outputs]
@@ -76,28 +76,41 @@ class Subnets:
 
     def latency_model(self) -> LatencyModel:
         """Fitted once for this device. Prices of work carry over to any input shape."""
-        shape = self.run.task.probe_shape()
-        setting = {"space": self.run.space.identity, "shape": shape, "kinds": KINDS}
+        shape = self.task.shape()
+        setting = {"space": self.space.identity, "shape": shape, "kinds": KINDS}
         setting |= asdict(self.target) | {"onnxruntime": onnxruntime.__version__}
         return LatencyModel(
-            cached_probes(setting, lambda: Subnets(self.run, shape, self.target).probe())
+            cached_probes(
+                setting, lambda: Subnets(self.task, self.space, shape, self.target).probe()
+            )
         )
 
     def probe(self) -> list[Probe]:
         """Time subnets of all sizes; on a slow device, fewer of them."""
-        space, samples = self.run.space, self.run.samples
-        brief = replace(samples, calibration=samples.calibration[:1])
+        space, brief = self.space, [next(iter(self.task.calibration_batches()))]
         rng, deadline = np.random.default_rng(0), time.monotonic() + _PROBING_SECONDS
         probes: list[Probe] = []
         with progress("timing this device, once", PROBES) as bar:
             for index in range(PROBES):
                 arch = space.sample(rng, 0.9 * rng.random() if index % 2 else None)
-                median_ms = self.export(arch, brief, runs=5).timing.median_ms
+                network = self.task.subnet(space, arch, brief)
+                median_ms = self.export(arch, network, runs=5).timing.median_ms
                 probes.append({"work": self.cost(arch), "median_ms": median_ms})
                 bar.update()
                 if len(probes) >= _LEAST_PROBES and time.monotonic() > deadline:
                     break
         return probes
+
+    def log_costs(self, kind: str) -> dict[str, list[float]]:
+        """What each option adds to the log of `macs`, `params` or `latency`, on average."""
+        rng, choices = np.random.default_rng(0), self.space.choices
+        price = self.latency_model() if kind == "latency" else operator.itemgetter(kind)
+        options = [(name, option) for name in choices for option in choices[name]]
+        archs = [self.space.sample(rng) for _ in range(4 * len(options))]
+        picked = np.array([[arch[name] == option for name, option in options] for arch in archs])
+        costs = np.log([price(self.cost(arch)) for arch in archs])
+        effects = iter(np.linalg.lstsq(picked, costs - costs.mean(), rcond=None)[0].tolist())
+        return {name: [next(effects) for _ in choices[name]] for name in choices}
 
     def _runner(self, model: bytes) -> Runner:
         return OnnxRunner(model, self.target)

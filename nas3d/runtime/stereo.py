@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
-from nas3d.artifacts.bundle import MODEL, Bundle
 from nas3d.artifacts.files import new_results
 from nas3d.errors import Nas3dError
-from nas3d.runtime.images import as_views, write_disparity, write_image
+from nas3d.runtime.images import as_views, read_views, write_disparity, write_image
+from nas3d.runtime.model import Model
 from nas3d.runtime.pictures import disparity_picture
-from nas3d.runtime.runner import OnnxRunner, local_target
 
 FILES = CONFIDENCE, PICTURE, DISPARITY = "confidence.png", "disparity.png", "disparity.pfm"
 log = logging.getLogger("nas3d")
@@ -35,16 +35,8 @@ class Prediction(NamedTuple):
             write_image(draft / CONFIDENCE, cv2.convertScaleAbs(self.confidence, alpha=255))
 
 
-class StereoModel:
-    def __init__(self, bundle: Bundle, backend: str | None, threads: int | None) -> None:
-        self.manifest = bundle.manifest
-        latency = self.manifest["latency"]
-        self.target = local_target(
-            backend or latency["backend"], latency["threads"] if threads is None else threads
-        )
-        self.size: tuple[int, int] = tuple(self.manifest["preprocessing"]["size"])
-        self._runner = OnnxRunner((bundle.folder / MODEL).read_bytes(), self.target)
-        self._told = False
+class StereoModel(Model):
+    _told = False
 
     def __call__(self, left: np.ndarray, right: np.ndarray) -> Prediction:
         """Rectified views, (H, W, 3) in RGB order or (H, W) grey. One call at a time."""
@@ -67,17 +59,19 @@ class StereoModel:
             confidence = cv2.resize(confidence, (width, height))
         return Prediction(disparity, confidence)
 
+    def predict_files(
+        self, sources: Sequence[str | Path], out: str | Path, overwrite: bool = False
+    ) -> dict[str, Any]:
+        """Write the maps of the left and right image files into the folder `out`."""
+        if len(sources) != 2:
+            raise Nas3dError(f"a stereo bundle takes a left and a right image, not {len(sources)}")
+        prediction = self(*read_views(*map(Path, sources)))
+        prediction.save(out, overwrite)
+        return {"out": str(Path(out, DISPARITY)), "size": prediction.disparity.shape}
+
     def _tensor(self, view: np.ndarray, rows: int, columns: int) -> np.ndarray:
         if view.shape[:2] != (rows, columns):
             view = cv2.resize(view, (columns, rows), interpolation=cv2.INTER_AREA)
         below, beside = self.size[0] - rows, self.size[1] - columns
         view = cv2.copyMakeBorder(view, 0, below, 0, beside, cv2.BORDER_REPLICATE)
         return np.array([cv2.split(view)], np.float32)
-
-
-def load(bundle: str | Path, backend: str | None = None, threads: int | None = None) -> StereoModel:
-    """Open a bundle, by default on the backend and threads that it was timed with."""
-    opened = Bundle.open(Path(bundle))
-    if (task := opened.manifest["task"]) != "stereo":
-        raise Nas3dError(f"{bundle} is for the task '{task}', which this nas3d cannot run")
-    return StereoModel(opened, backend, threads)

@@ -8,13 +8,16 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from nas3d.space.values import Arch, Option, resolve
+from nas3d.space.values import Arch, Choice, Option, Width, resolve
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 class Layer(nn.Module):
     """A module that owns its largest weights, and runs only once it is bound."""
+
+    blends: tuple[str, ...] = ()
+    """The attributes whose choices `bind` can weigh softly, instead of picking one option."""
 
     def bind(self, binding: Binding) -> nn.Module:
         """An ordinary module for `binding`'s architecture, on slices of this layer's weights."""
@@ -47,6 +50,14 @@ class Binding(Mapping[str, Option]):
             bound = module.bind(self) if isinstance(module, Layer) else self._copy(module)
             self._bound[module] = bound
         return self._bound[module]
+
+    def gates(self, choice: Choice) -> Tensor | None:
+        """In a relaxation, the weight of each of the choice's options."""
+        return None
+
+    def presence(self, size: Width, count: int) -> Tensor | None:
+        """In a relaxation, the weight of `size` exceeding each of 0 to `count` - 1."""
+        return None
 
     def _copy(self, module: nn.Module) -> nn.Module:
         twin = _shell(module)

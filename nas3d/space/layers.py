@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
 from typing import Any
 
 import torch
@@ -39,12 +40,44 @@ class _Channels:
         pieces = zip(tensor.split(self.sizes, axis), kept, strict=True)
         return torch.cat([piece.narrow(axis, 0, size) for piece, size in pieces], axis)
 
+    def presence(self, binding: Binding, like: Tensor) -> Tensor | None:
+        kept = [resolve(part, binding) for part in self.parts]
+        gates = [binding.presence(part, size) for part, size in zip(self.parts, kept, strict=True)]
+        if all(gate is None for gate in gates):
+            return None
+        pairs = zip(gates, kept, strict=True)
+        return torch.cat([like.new_ones(size) if gate is None else gate for gate, size in pairs])
+
+
+class _Blend(nn.Module):
+    """The weighted sum of what several modules make of the same inputs."""
+
+    def __init__(self, modules: Iterable[nn.Module], weights: Iterable[Tensor]) -> None:
+        super().__init__()
+        self.members, self.weights = nn.ModuleList(modules), list(weights)
+
+    def forward(self, *inputs: Any) -> Any:
+        outputs = [member(*inputs) for member in self.members]
+        if isinstance(outputs[0], Tensor):
+            return self._sum(outputs)
+        return tuple(map(self._sum, zip(*outputs, strict=True)))
+
+    def _sum(self, tensors: Iterable[Tensor]) -> Any:
+        return sum(tensor * weight for tensor, weight in zip(tensors, self.weights, strict=True))
+
+
+class _First(nn.Module):
+    def forward(self, x: Tensor, *_: Any) -> Tensor:
+        return x
+
 
 class Conv(Layer):
     """A convolution, padded to keep the size at stride 1. Smaller kernels are the centre taps.
 
     Without `outputs` it is depthwise.
     """
+
+    blends = ("inputs", "outputs", "kernel")
 
     def __init__(
         self,
@@ -76,9 +109,15 @@ class Conv(Layer):
     def bind(self, binding: Binding) -> nn.Module:
         kernel, stride, dilation = resolve((self.kernel, self.stride, self.dilation), binding)
         weight = self._columns.take(self._rows.take(self.weight, 0, binding), 1, binding)
+        masks = []
         for axis, size in enumerate(kernel, start=2):
             if size < weight.shape[axis]:
                 weight = weight.narrow(axis, (weight.shape[axis] - size) // 2, size)
+            if (rings := binding.presence(self.kernel[axis - 2], size)) is not None:
+                taps = rings[torch.arange(1 - size, size, 2).abs()]
+                masks.append(taps.view(-1, *[1] * (weight.ndim - 1 - axis)))
+        if masks:
+            weight = weight * reduce(torch.minimum, masks)
         bias = None if self.bias is None else self._rows.take(self.bias, 0, binding)
         groups = len(weight) if self.outputs is None else 1
         return stock(
@@ -98,6 +137,8 @@ class Conv(Layer):
 class Norm(Layer):
     """Batch normalisation whose scale starts at `gain`. Statistics come with extraction."""
 
+    blends = ("width",)
+
     def __init__(self, width: Width, *, gain: float = 1.0, rank: int = 2) -> None:
         super().__init__()
         self.width, self.rank = width, rank
@@ -107,6 +148,9 @@ class Norm(Layer):
 
     def bind(self, binding: Binding) -> nn.Module:
         weight, bias = (self._channels.take(t, 0, binding) for t in (self.weight, self.bias))
+        # A width's gate acts here: before the norm, it would be normalised away.
+        if (gate := self._channels.presence(binding, weight)) is not None:
+            weight, bias = weight * gate, bias * gate
         return stock(
             _NORMS[self.rank],
             {"weight": weight, "bias": bias},
@@ -118,12 +162,16 @@ class Norm(Layer):
 class OneOf(Layer):
     """One of several modules, by name. List them from the cheapest to the dearest."""
 
+    blends = ("choice",)
+
     def __init__(self, name: str, candidates: Mapping[str, nn.Module]) -> None:
         super().__init__()
         self.choice = Choice(name, candidates)
         self.candidates = nn.ModuleList(candidates.values())
 
     def bind(self, binding: Binding) -> nn.Module:
+        if (gates := binding.gates(self.choice)) is not None:
+            return _Blend(map(binding, self.candidates), gates)
         return binding(self.candidates[self.choice.options.index(self.choice.resolve(binding))])
 
 
@@ -145,13 +193,22 @@ class Prefix(Layer):
 
 
 class Repeat(Prefix):
-    """`block(0)`, `block(1)` and so on, `depth` of them, as an `nn.Sequential`."""
+    """`block(0)`, `block(1)` and so on, `depth` of them, as an `nn.Sequential`.
+
+    Each block must keep its input's shape.
+    """
+
+    blends = ("count",)
 
     def __init__(self, depth: Width, block: Callable[[int], nn.Module]) -> None:
         super().__init__(depth, map(block, range(max(outcomes(depth)))))
 
     def bind(self, binding: Binding) -> nn.Module:
-        return nn.Sequential(*super().bind(binding).children())
+        blocks = list(super().bind(binding).children())
+        if (gates := binding.presence(self.count, len(blocks))) is not None:
+            pairs = zip(blocks, gates, strict=True)
+            blocks = [_Blend((block, _First()), (gate, 1 - gate)) for block, gate in pairs]
+        return nn.Sequential(*blocks)
 
 
 def conv_norm(

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from nas3d.errors import Nas3dError
-from nas3d.space.binding import Binding
+from nas3d.space.binding import Binding, Layer
+from nas3d.space.relaxation import Relaxation
 from nas3d.space.values import Arch, Option, choices_in
 
 BatchT = TypeVar("BatchT")
@@ -26,7 +27,11 @@ class Space:
         self.supernet = supernet
         self.name = name or type(supernet).__name__
         self.choices: dict[str, tuple[Option, ...]] = {}
+        rigid: set[str] = set()
         for module in supernet.modules():
+            soft = module.blends if isinstance(module, Layer) else ()
+            held = [item for name, item in vars(module).items() if name not in soft]
+            rigid.update(choice.name for choice in choices_in(held))
             for choice in choices_in(list(vars(module).values())):
                 known = self.choices.setdefault(choice.name, choice.options)
                 if known != choice.options:
@@ -36,6 +41,8 @@ class Space:
             if isinstance(module, _BatchNorm):
                 module.track_running_stats = False
                 module.running_mean = module.running_var = module.num_batches_tracked = None
+        self.blendable = set(self.choices) - rigid
+        """The choices whose options can all run at once. The others are always sampled."""
 
     @property
     def fingerprint(self) -> str:
@@ -82,6 +89,11 @@ class Space:
         """The path `arch` through the supernet: shared weights, and each batch's own statistics."""
         return Binding(self.check(arch))(self.supernet)
 
+    def relax(self, arch: Arch, gates: Mapping[str, Tensor]) -> nn.Module:
+        """As `bind`, but `blendable` choices in `gates` run all their options, so weighted."""
+        widest = {name: self.choices[name][-1] for name in gates}
+        return Relaxation(self.check(arch) | widest, gates)(self.supernet)
+
     def active(self, arch: Arch) -> dict[str, Option]:
         """`arch` without the choices that have no effect, such as a skipped block's kernel."""
         binding = Binding(self.check(arch))
@@ -94,13 +106,28 @@ class Space:
         self, arch: Arch, batches: Iterable[BatchT], run: Callable[[nn.Module, BatchT], Any]
     ) -> nn.Module:
         """A standalone copy of `arch` in eval mode, calibrated by `run(network, batch)`."""
+        network = self._standalone(arch)
+        _calibrate(network, batches, run)
+        return network
+
+    def restore(self, arch: Arch, state: Mapping[str, Tensor]) -> nn.Module:
+        """The extracted network whose `state_dict` is `state`."""
+        network = self._standalone(arch)
+        for norm in network.modules():
+            if isinstance(norm, _BatchNorm):
+                norm.track_running_stats, norm.num_batches_tracked = True, torch.tensor(0)
+                norm.running_mean, norm.running_var = map(torch.empty, [norm.num_features] * 2)
+        network.load_state_dict(state)
+        return network.cpu()
+
+    @torch.no_grad()
+    def _standalone(self, arch: Arch) -> nn.Module:
         network = self.bind(arch).eval()
         for module in network.modules():
             for name, weight in list(module.named_parameters(recurse=False)):
                 setattr(module, name, nn.Parameter(weight.detach().clone().contiguous()))
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, buffer.clone())
-        _calibrate(network, batches, run)
         return network
 
 
@@ -108,14 +135,14 @@ def _calibrate(
     network: nn.Module, batches: Iterable[BatchT], run: Callable[[nn.Module, BatchT], Any]
 ) -> None:
     """Give every norm the mean of the batch statistics that it normalises with in training."""
-    seen: dict[_BatchNorm, list[torch.Tensor]] = {}
+    seen: dict[_BatchNorm, list[Tensor]] = {}
 
-    def start(norm: _BatchNorm, inputs: tuple[torch.Tensor]) -> None:
+    def start(norm: _BatchNorm, inputs: tuple[Tensor]) -> None:
         norm.running_mean, norm.running_var = torch.zeros(
             2, norm.num_features, device=inputs[0].device
         )
 
-    def record(norm: _BatchNorm, inputs: tuple[torch.Tensor], _: torch.Tensor) -> None:
+    def record(norm: _BatchNorm, inputs: tuple[Tensor], _: Tensor) -> None:
         assert norm.running_mean is not None and norm.running_var is not None
         biased = 1 - norm.num_features / inputs[0].numel()
         seen.setdefault(norm, []).append(

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from nas3d.artifacts.files import case_hash
+from nas3d.artifacts.run import SAMPLES
+from nas3d.errors import Nas3dError
+from nas3d.export.tensors import load_groups, save_groups
 from nas3d.runtime.stereo_metrics import disparity_errors
 from nas3d.search_spaces.stereo_ops import Estimate
 from nas3d.tasks.stereo_data import StereoData, StereoOptions, check_batch
 from nas3d.tasks.stereo_loss import stereo_loss
-from nas3d.tasks.task import Batch, Samples, Task
+from nas3d.tasks.task import Batch, Size, Task
+
+MAX_SIDE = 4096
+MAX_DISPARITY = 1024
 
 
 class StereoTask(Task):
@@ -27,15 +36,30 @@ class StereoTask(Task):
     def _data(self) -> StereoData:
         return StereoData(self.options, self.seed, self.data)
 
-    def training_batch(self, step: int) -> Batch:
-        return self._data.training_batch(step)
+    @cached_property
+    def _samples(self) -> dict[str, Batch]:
+        """The calibration and validation batches: the run's own, if there is a run."""
+        if self.folder is not None:
+            return load_groups(self.folder / SAMPLES)
+        calibration = map(self.training_batch, range(self.options.calibration_batches))
+        parts = {"calibration": calibration, "validation": self._data.validation_batches()}
+        return {f"{part}{i:06}": batch for part in parts for i, batch in enumerate(parts[part])}
 
-    def samples(self) -> Samples:
-        calibration = [self.training_batch(i) for i in range(self.options.calibration_batches)]
-        return Samples(calibration, self._data.validation_batches())
+    def prepare(self, run: Path, minutes: float | None, device: torch.device) -> None:
+        save_groups(run / SAMPLES, self._samples)
 
-    def files_seen(self) -> list[Path]:
-        return [pair.left for pair in self._data.training + self._data.held_out]
+    def seen(self, salt: str) -> dict[str, Any]:
+        pairs = self._data.training + self._data.held_out
+        return {"hashes": sorted(case_hash(pair.left, salt) for pair in pairs)}
+
+    def training_batch(self, step: int, half: int | None = None) -> Batch:
+        return self._data.training_batch(step, half)
+
+    def calibration_batches(self) -> list[Batch]:
+        return [batch for name, batch in self._samples.items() if name.startswith("calibration")]
+
+    def validation_batches(self) -> list[Batch]:
+        return [batch for name, batch in self._samples.items() if name.startswith("validation")]
 
     def has_labels(self, batch: Batch) -> bool:
         return bool(batch["disparity"].isfinite().any())
@@ -60,8 +84,17 @@ class StereoTask(Task):
         views = _views(check_batch(shape["size"], shape["max_disparity"]))
         return {name: view.contiguous() for name, view in views.items()}
 
-    def probe_shape(self) -> dict[str, Any]:
-        return {"size": [384, 768], "max_disparity": 192}
+    def shape(self, size: Size = None, max_disparity: int | None = None) -> dict[str, Any]:
+        text = size if isinstance(size, str) else "x".join(map(str, size or (384, 768)))
+        match = re.fullmatch(r"\s*(\d{1,9})\s*[x*,]\s*(\d{1,9})\s*", text.lower())
+        if not match or not all(32 <= int(side) <= MAX_SIDE for side in match.groups()):
+            raise Nas3dError(
+                f"size must be HEIGHTxWIDTH such as 384x768, from 32 to {MAX_SIDE}, not '{text}'"
+            )
+        reach = 192 if max_disparity is None else max_disparity
+        if not 1 <= reach <= MAX_DISPARITY:
+            raise Nas3dError(f"max disparity must be from 1 to {MAX_DISPARITY}, not {reach}")
+        return {"size": [int(side) for side in match.groups()], "max_disparity": reach}
 
     def disagreement(self, found: list[np.ndarray], expected: list[np.ndarray]) -> float:
         # Rounding can tip a tie between two distant levels, so a few pixels may differ widely.

@@ -13,12 +13,12 @@ import torch
 from nas3d.artifacts.config import at_least, between
 from nas3d.datasets.scenes import render_scene
 from nas3d.datasets.stereo_augment import photograph, random_crop, rescaled
-from nas3d.datasets.stereo_pairs import Pair, find_pairs, split_by_scene
+from nas3d.datasets.stereo_pairs import Pair, PairFiles, find_pairs, split_by_scene
 from nas3d.datasets.textures import built_in_textures
 from nas3d.errors import Nas3dError
 from nas3d.tasks.task import Batch
 
-_TRAINING, _VALIDATION, _CHECK = range(3)  # separate random streams, so no scene is in two
+_TRAINING, _VALIDATION, _CHECK, _HALVES = range(4)  # random streams, so no scene is in two
 _REAL_TEXTURES = 32
 _REAL_VALIDATION_PAIRS = 24
 _REAL_VALIDATION_SIZE = (384, 768)
@@ -50,18 +50,21 @@ class StereoData:
         real = [files.read().left for files in _spread(self.training, _REAL_TEXTURES)]
         return [*built_in_textures(), *(view[:768, :768].astype(np.uint8) for view in real)]
 
-    def training_batch(self, step: int) -> Batch:
-        rng = np.random.default_rng([self.seed, _TRAINING, step])
-        pairs = [self._training_pair(rng) for _ in range(self.options.batch_size)]
+    def training_batch(self, step: int, half: int | None = None) -> Batch:
+        rng = np.random.default_rng(
+            [self.seed, _TRAINING if half is None else _HALVES + half, step]
+        )
+        real = self.training if half is None else split_by_scene(self.training, 0.5)[half]
+        pairs = [self._training_pair(rng, real) for _ in range(self.options.batch_size)]
         return as_batch(pairs, self.options.max_disparity)
 
-    def _training_pair(self, rng: np.random.Generator) -> Pair:
+    def _training_pair(self, rng: np.random.Generator, real: list[PairFiles]) -> Pair:
         # Some pairs are enlarged, as a subnet with a high working resolution sees them.
         zoom = rng.uniform(1, 1.6) if rng.random() < 0.3 else 1
         size = [round(side / zoom) for side in self.options.crop]
         reach = (self.options.max_disparity - 2) / zoom
-        if self.training and rng.random() < self.options.real_share:
-            files = self.training[rng.integers(len(self.training))]
+        if real and rng.random() < self.options.real_share:
+            files = real[rng.integers(len(real))]
             pair = random_crop(rng, files.read(), size, reach)
         else:
             pair = render_scene(rng, self._textures, size, reach)

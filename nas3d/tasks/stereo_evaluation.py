@@ -1,9 +1,8 @@
-"""`nas3d.evaluate`: a stereo bundle's errors on real pairs. Imports no torch."""
+"""A stereo bundle's errors on real pairs. Imports no torch."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +11,24 @@ import numpy as np
 from nas3d.artifacts.files import case_hash
 from nas3d.datasets.stereo_pairs import PairFiles, find_pairs
 from nas3d.errors import Nas3dError
-from nas3d.runtime.stereo import load
+from nas3d.runtime.stereo import StereoModel
 from nas3d.runtime.stereo_metrics import disparity_errors
 
 _RESAMPLES = 2000
 
 
-def evaluate(
-    bundle: str | Path, data: str | Path, backend: str | None = None, threads: int | None = None
-) -> dict[str, Any]:
-    """Figures on the pairs under `data`, less those that the model was trained or chosen on."""
-    model = load(bundle, backend, threads)
-    pairs = find_pairs(Path(data))
+def evaluate_stereo(model: StereoModel, data: Path) -> dict[str, Any]:
+    """Pairs that the model was trained or chosen on are left out and counted."""
+    pairs = find_pairs(data)
     salt, seen = model.manifest["seen"]["salt"], set(model.manifest["seen"]["hashes"])
     fresh = [pair for pair in pairs if case_hash(pair.left, salt) not in seen]
     if not fresh:
         raise Nas3dError(
-            f"{bundle} was trained or chosen on all {len(pairs)} pairs in {data}, "
+            f"the model was trained or chosen on all {len(pairs)} pairs in {data}, "
             "so they cannot test it"
         )
     figures = score_pairs(lambda left, right: model(left, right).disparity, fresh)
-    return figures | {"left_out_as_seen": len(pairs) - len(fresh)} | asdict(model.target)
+    return figures | {"left_out_as_seen": len(pairs) - len(fresh)}
 
 
 def score_pairs(

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,17 +15,7 @@ from torch import Tensor, nn
 from nas3d.space import Arch, Space
 
 Batch = dict[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Samples:
-    """All the data that extraction needs: training batches for the norms, and validation ones."""
-
-    calibration: list[Batch]
-    validation: list[Batch]
-
-    def to(self, device: torch.device) -> Samples:
-        return Samples(*([moved(b, device) for b in part] for part in vars(self).values()))
+Size = str | Sequence[int] | None
 
 
 class Task(ABC):
@@ -36,23 +26,49 @@ class Task(ABC):
     """The names of an exported graph's outputs."""
     Options: ClassVar[type[Any]]
     """A dataclass of the task's own config keys."""
+    bf16_on_cpu: ClassVar[bool] = True
 
     def __init__(self, options: Any, seed: int, data: Iterable[Path] = ()) -> None:
         self.options, self.seed, self.data = options, seed, list(data)
+        self.folder: Path | None = None
+        """The run that `prepare` filled, if there is one."""
+
+    # Data
 
     @abstractmethod
-    def training_batch(self, step: int) -> Batch:
-        """Depends on the seed and `step` alone, which makes resuming exact."""
+    def prepare(self, run: Path, minutes: float | None, device: torch.device) -> None:
+        """Store in a new run what it needs to outlive its data."""
 
     @abstractmethod
-    def samples(self) -> Samples: ...
+    def seen(self, salt: str) -> dict[str, Any]:
+        """The salted `hashes` of what trains or validates, and whatever else identifies `data`."""
 
     @abstractmethod
-    def files_seen(self) -> list[Path]:
-        """One file for each case that trains or validates."""
+    def training_batch(self, step: int, half: int | None = None) -> Batch:
+        """Depends on the seed and its arguments alone. Halves 0 and 1 share no patient or scene."""
 
     @abstractmethod
-    def has_labels(self, batch: Batch) -> bool: ...
+    def calibration_batches(self) -> Iterable[Batch]: ...
+
+    @abstractmethod
+    def validation_batches(self) -> Iterable[Batch]: ...
+
+    def has_labels(self, batch: Batch) -> bool:
+        return True
+
+    def most_steps(self) -> float:
+        """Past this, a time budget would only let one network learn its data by heart."""
+        return math.inf
+
+    def folds(self) -> list[Task]:
+        """The task once for each test set that it has. The first is the task itself."""
+        return [self]
+
+    # Networks
+
+    def space_arguments(self) -> dict[str, Any]:
+        """What this task's spaces are built with."""
+        return {}
 
     @abstractmethod
     def run(self, network: nn.Module, batch: Batch) -> Any: ...
@@ -64,28 +80,45 @@ class Task(ABC):
     @abstractmethod
     def figures(self, outputs: Iterable[tuple[Any, Batch]]) -> dict[str, float]: ...
 
+    def subnet(self, space: Space, arch: Arch, batches: Iterable[Batch] | None = None) -> nn.Module:
+        return space.extract(arch, batches or self.calibration_batches(), self.apply)
+
+    @torch.no_grad()
+    def apply(self, network: nn.Module, batch: Batch) -> Any:
+        return self.run(network, moved(batch, next(network.parameters()).device))
+
+    def infer(self, network: nn.Module, batch: Batch) -> Any:
+        """The output that users will get from an extracted `network`."""
+        return self.apply(network, batch)
+
+    def validate(self, network: nn.Module) -> dict[str, float]:
+        return self.figures((self.infer(network, b), b) for b in self.validation_batches())
+
+    def test(self, networks: Sequence[nn.Module]) -> dict[str, Any]:
+        """Results on data held out of everything, given each fold's finished network."""
+        return {}
+
+    # Graphs
+
+    @abstractmethod
+    def shape(self, size: Size = None, max_disparity: int | None = None) -> dict[str, Any]:
+        """A bundle's `preprocessing`; by default also the shape at which devices are profiled."""
+
+    def description(self, space: Space) -> dict[str, Any]:
+        """What else a bundle's manifest says."""
+        return {}
+
     @abstractmethod
     def graph(self, network: nn.Module, shape: dict[str, Any]) -> nn.Module:
-        """`network` as exported for inputs of `shape`, the manifest's `preprocessing`."""
+        """`network` as it is exported."""
 
     @abstractmethod
     def check_inputs(self, shape: dict[str, Any]) -> dict[str, Tensor]:
         """Synthetic inputs, by name, on which to compare and time a graph."""
 
     @abstractmethod
-    def probe_shape(self) -> dict[str, Any]:
-        """A typical shape, at which a device's latency model is fitted."""
-
-    @abstractmethod
     def disagreement(self, found: list[np.ndarray], expected: list[np.ndarray]) -> float:
         """How far two runs of a graph are apart. Above 1, or NaN, they are not the same model."""
-
-    def subnet(self, space: Space, arch: Arch, samples: Samples) -> nn.Module:
-        return space.extract(arch, samples.calibration, self.run)
-
-    @torch.no_grad()
-    def validate(self, network: nn.Module, samples: Samples) -> dict[str, float]:
-        return self.figures((self.run(network, batch), batch) for batch in samples.validation)
 
 
 def moved(batch: Batch, device: torch.device) -> Batch:

@@ -18,17 +18,20 @@ from nas3d.artifacts.config import (
     refuse_unknown,
 )
 from nas3d.errors import Nas3dError
+from nas3d.search_spaces import load_space
+from nas3d.space import Option, Space
 from nas3d.tasks.registry import task_named
 from nas3d.tasks.task import Task
 
 _LENGTHS = ("steps", "minutes")
-_LOCAL = ("data", "device", "threads", "workers")  # may change between the parts of a run
+_LOCAL = ("data", "labels", "device", "threads", "workers")  # may change between the parts of a run
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
     task: str = "stereo"
     space: str = "elastic_stereo"
+    strategy: Literal["elastic", "gumbel", "random"] = "elastic"
     data: tuple[str, ...] = ()
     seed: int = between(0, 2**32 - 1, default=0)
     steps: int | None = at_least(1, default=None)
@@ -40,6 +43,12 @@ class Config:
     distill: float = between(0, 1, default=0.4)
     pinned: dict[str, str] = field(default_factory=dict)
     scored_subnets: int | None = at_least(2, default=None)
+    sampling: Literal["hard", "soft"] = "hard"
+    temperature: tuple[float, float] = at_least(1e-3, default=(2.0, 0.5))
+    logit_rate: float = at_least(0, default=1e-2)
+    cost: Literal["none", "macs", "params", "latency"] = "none"
+    cost_weight: float = at_least(0, default=0.02)
+    candidates: int = at_least(1, default=4)
     precision: Literal["auto", "bf16", "fp32"] = "auto"
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -73,6 +82,24 @@ def as_stored(config: Config, task: Task) -> dict[str, Any]:
     return json.loads(json.dumps({key: values[key] for key in values if key not in _LOCAL}))
 
 
+def fresh_space(config: Config, task: Task) -> Space:
+    return load_space(config.space, task.space_arguments(), config.seed)
+
+
+def pinned_choices(config: Config, space: Space) -> dict[str, Option]:
+    def option(text: str) -> Option:
+        try:
+            return float(text)
+        except ValueError:
+            return text
+
+    try:
+        arch = space.check(space.largest() | {name: option(x) for name, x in config.pinned.items()})
+    except Nas3dError as error:
+        raise Nas3dError(f"pinned: {error}") from error
+    return {name: arch[name] for name in config.pinned}
+
+
 def _anchored(values: Mapping[str, Any], folder: Path, source: str) -> dict[str, Any]:
     def absolute(path: str) -> str:
         return str((folder / Path(path).expanduser()).resolve())
@@ -81,6 +108,8 @@ def _anchored(values: Mapping[str, Any], folder: Path, source: str) -> dict[str,
     anchored = dict(values)
     if "data" in values:
         anchored["data"] = [absolute(path) for path in given.data]
+    if isinstance(values.get("labels"), str | Path):
+        anchored["labels"] = absolute(values["labels"])
     if ".py:" in given.space:
         anchored["space"] = absolute(given.space)
     return anchored

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -22,7 +24,7 @@ class Optimizer:
         # Muon takes matrices, so it gets flat views that share each kernel's memory.
         self._matrices = {w: w.detach().view(len(w), -1) for w in self._weights if w.ndim > 1}
         vectors = [weight for weight in self._weights if weight.ndim <= 1]
-        self._parts: list[torch.optim.Optimizer] = [
+        self.parts: list[torch.optim.Optimizer] = [
             torch.optim.Muon(
                 [{"params": list(self._matrices.values())}],
                 weight_decay=weight_decay,
@@ -37,25 +39,27 @@ class Optimizer:
         if finite:
             for weight, matrix in self._matrices.items():
                 matrix.grad = None if weight.grad is None else weight.grad.reshape(matrix.shape)
-            for part in self._parts:
+            for part in self.parts:
                 part.param_groups[0]["lr"] = rate
                 part.step()
         for weight in self._weights:
             weight.grad = None
         return finite
 
-    def state(self) -> dict[str, Tensor]:
-        return {
-            f"{number}.{index}.{name}": tensor
-            for number, part in enumerate(self._parts)
-            for index, tensors in part.state_dict()["state"].items()
-            for name, tensor in tensors.items()
-        }
 
-    def load_state(self, tensors: dict[str, Tensor]) -> None:
-        states = [part.state_dict() for part in self._parts]
-        for key, tensor in tensors.items():
-            number, index, name = key.split(".")
-            states[int(number)]["state"].setdefault(int(index), {})[name] = tensor
-        for part, state in zip(self._parts, states, strict=True):
-            part.load_state_dict(state)
+def optimizer_state(parts: Sequence[torch.optim.Optimizer]) -> dict[str, Tensor]:
+    return {
+        f"{number}.{index}.{name}": tensor
+        for number, part in enumerate(parts)
+        for index, tensors in part.state_dict()["state"].items()
+        for name, tensor in tensors.items()
+    }
+
+
+def restore_optimizer(parts: Sequence[torch.optim.Optimizer], tensors: dict[str, Tensor]) -> None:
+    states = [part.state_dict() for part in parts]
+    for key, tensor in tensors.items():
+        number, index, name = key.split(".")
+        states[int(number)]["state"].setdefault(int(index), {})[name] = tensor
+    for part, state in zip(parts, states, strict=True):
+        part.load_state_dict(state)

@@ -8,9 +8,12 @@ from typing import Any
 import torch
 
 from nas3d.errors import Nas3dError
-from nas3d.search_spaces import load_space
-from nas3d.tasks.task import Samples, Task
-from nas3d.train.config import Config
+from nas3d.tasks.task import Task
+from nas3d.train.candidates import BRIEF_STEPS, SEARCH_STEPS, candidate_count
+from nas3d.train.config import Config, fresh_space
+from nas3d.train.elastic import Sandwich
+from nas3d.train.gumbel import Gumbel
+from nas3d.train.strategy import Strategy
 from nas3d.train.trainer import STEPS_PER_VALIDATION, Trainer
 
 _SCORED_SUBNETS = (8, 240)  # the least and the most, unless the config says how many
@@ -25,31 +28,32 @@ def pick_device(config: Config) -> torch.device:
     return torch.device("cuda" if use_cuda else "cpu")
 
 
-def make_plan(
-    config: Config, task: Task, samples: Samples, device: torch.device, started: float
-) -> dict[str, Any]:
+def make_plan(config: Config, task: Task, device: torch.device, started: float) -> dict[str, Any]:
     """The run's `precision`, `steps` and `scored_subnets`. `minutes` count from `started`."""
     precision = config.precision
     if precision == "auto":
-        precision = "bf16" if _has_bf16(device) else "fp32"
-    least, most = _SCORED_SUBNETS
+        precision = "bf16" if _has_bf16(task, device) else "fp32"
+    elastic = config.strategy == "elastic"
+
+    def scored_subnets(affordable: float) -> int:
+        least, most = _SCORED_SUBNETS
+        return (config.scored_subnets or int(min(max(affordable, least), most))) if elastic else 0
+
     if config.minutes is None:
         assert config.steps is not None
-        steps, scored = (
-            config.steps,
-            config.scored_subnets or min(max(config.steps // 20, least), most),
-        )
+        steps, scored = config.steps, scored_subnets(config.steps / 20)
     else:
-        step_s, score_s = _rehearse(config, task, samples, device, precision)
+        step_s, score_s = _rehearse(config, task, device, precision)
         left_s = _MARGIN * 60 * config.minutes - (time.monotonic() - started)
-        scored = config.scored_subnets or min(
-            max(int(_SCORING_SHARE * left_s / score_s), least), most
+        scored = scored_subnets(_SCORING_SHARE * left_s / score_s)
+        folds = 1 if elastic else len(task.folds())
+        validations = scored + 3 if elastic else 2 * folds * (candidate_count(config) + 2)
+        left_s -= validations * score_s
+        steps = int(
+            min(left_s / folds / (step_s + 3 * score_s / STEPS_PER_VALIDATION), task.most_steps())
         )
-        check_s = 3 * score_s  # the smallest and the largest subnet, for the curves
-        left_s -= scored * score_s + check_s
-        steps = int(left_s / (step_s + check_s / STEPS_PER_VALIDATION))
         if steps < 1:
-            needed = config.minutes + (step_s - left_s) / 60 / _MARGIN
+            needed = config.minutes + (folds * step_s - left_s) / 60 / _MARGIN
             raise Nas3dError(
                 f"minutes={config.minutes:g} leaves no time to train: setting up and validating "
                 f"take {needed:.1f} minutes here"
@@ -57,25 +61,43 @@ def make_plan(
     return {"precision": precision, "steps": steps, "scored_subnets": scored}
 
 
-def _has_bf16(device: torch.device) -> bool:
+def _has_bf16(task: Task, device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+    return task.bf16_on_cpu and torch.cpu._is_avx512_bf16_supported()
 
 
 def _rehearse(
-    config: Config, task: Task, samples: Samples, device: torch.device, precision: str
+    config: Config, task: Task, device: torch.device, precision: str
 ) -> tuple[float, float]:
-    """Seconds for a training step and for scoring a subnet a little above the middle, on a throwaway supernet."""
-    space = load_space(config.space, config.seed)
-    trainer = Trainer(space, task, config, device, precision)
+    """Seconds for one planned step, over all phases, and for validating one subnet.
+
+    A throwaway supernet serves, and a subnet above its middle stands for those yet to be chosen.
+    """
+    space = fresh_space(config, task)
+    typical = {name: options[len(options) * 2 // 3] for name, options in space.choices.items()}
+    phases: list[tuple[Strategy, float]] = [(Sandwich(space, task, config), 1)]
+    if config.strategy != "elastic":
+        brief = BRIEF_STEPS * candidate_count(config) if space.choices else 0
+        phases = [(Strategy(space, task, typical), 1 + brief)]
+        if config.strategy == "gumbel" and space.choices:
+            phases.append((Gumbel(space, task, config, {}), SEARCH_STEPS))
+    seconds = min(1.5 * (config.minutes or 0), 20) / len(phases)
+    step_s = sum(
+        share * _time_steps(Trainer(strategy, config, device, precision), seconds)
+        for strategy, share in phases
+    )
+    start = time.monotonic()
+    task.validate(task.subnet(space, typical))
+    return step_s, time.monotonic() - start
+
+
+def _time_steps(trainer: Trainer, seconds: float) -> float:
     ends = [time.monotonic()]
-    for batch in trainer.batches(500):
-        trainer.step(batch, 0.0)
+    for batches in trainer.batches(500):
+        trainer.step(batches, rate=0.0, done=1.0)
         ends.append(time.monotonic())
-        if len(ends) > 6 and ends[-1] - ends[1] > min(2 * (config.minutes or 0), 20):
+        if len(ends) > 3 and ends[-1] - ends[1] > seconds:
             break
-    half = len(ends) // 2  # the first steps also set up kernels
-    middle = {name: options[len(options) * 2 // 3] for name, options in space.choices.items()}
-    task.validate(task.subnet(space, middle, samples), samples)
-    return (ends[-1] - ends[half]) / (len(ends) - 1 - half), time.monotonic() - ends[-1]
+    settled = ends[max(1, len(ends) // 4) :]  # the first steps also set up kernels
+    return (settled[-1] - settled[0]) / (len(settled) - 1)

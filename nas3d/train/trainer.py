@@ -17,41 +17,40 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 from torch.utils.tensorboard import SummaryWriter
 
+from nas3d.artifacts.progress import progress
 from nas3d.artifacts.run import CHECKPOINT
 from nas3d.errors import Nas3dError
-from nas3d.space import Space
-from nas3d.tasks.task import Batch, Samples, Task, moved
+from nas3d.export.tensors import load_groups, save_groups
+from nas3d.tasks.task import Batch, Task, moved
 from nas3d.train.config import Config
-from nas3d.train.elastic import Sandwich
-from nas3d.train.optimizer import Optimizer, rate_factor
-from nas3d.train.progress import progress
-from nas3d.train.storage import load_tensors, save_tensors
+from nas3d.train.optimizer import Optimizer, optimizer_state, rate_factor, restore_optimizer
+from nas3d.train.strategy import Strategy
 
 CHECKPOINT_SECONDS = 30.0
 STEPS_PER_VALIDATION = 1000
+_LOGGED_STEPS = 1000
 _ARCH_STREAM = 7
 log = logging.getLogger("nas3d")
 
 
 class Trainer:
     def __init__(
-        self, space: Space, task: Task, config: Config, device: torch.device, precision: str
+        self, strategy: Strategy, config: Config, device: torch.device, precision: str
     ) -> None:
-        self.space, self.task, self.config, self.device = space, task, config, device
-        space.supernet.to(device)
-        self.strategy = Sandwich(space, task, config)
-        self.optimizer = Optimizer(space.supernet, config.weight_decay)
+        self.strategy, self.config, self.device = strategy, config, device
+        self.space, self.task = strategy.space, strategy.task
+        self.optimizer = Optimizer(self.space.supernet.to(device), config.weight_decay)
         self.autocast = torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16")
         self.done = 0
         self.skipped = 0
 
-    def batches(self, steps: int) -> Iterator[Batch]:
+    def batches(self, steps: int) -> Iterator[list[Batch]]:
         """The batches of the steps still to do. On a GPU, spare cores make them by default."""
         workers = self.config.workers
         if workers is None:
             workers = min(16, (os.cpu_count() or 1) - 1) if self.device.type == "cuda" else 0
         loader = DataLoader(
-            _Steps(self.task),
+            _Steps(self.task, self.strategy.halves),
             batch_size=None,
             sampler=range(self.done, steps),
             num_workers=workers,
@@ -63,46 +62,53 @@ class Trainer:
                 raise batch
             yield batch
 
-    def step(self, batch: Batch, rate: float) -> float | None:
-        """Learn from `batch` and return the loss, or None if the batch has no labels."""
-        loss = None
-        if self.task.has_labels(batch):
+    def step(self, batches: list[Batch], rate: float, done: float) -> dict[str, float]:
+        """Learn from `batches` and return values to log; none if they have no labels."""
+        values = {}
+        if all(map(self.task.has_labels, batches)):
             rng = np.random.default_rng([self.config.seed, _ARCH_STREAM, self.done])
             torch.manual_seed(int(rng.integers(2**63)))
-            loss = float(self.strategy.backward(moved(batch, self.device), rng, self.autocast))
+            batches = [moved(batch, self.device) for batch in batches]
+            loss = float(self.strategy.backward(batches, rng, self.autocast, done))
             if not (np.isfinite(loss) and self.optimizer.step(rate)):
                 raise Nas3dError(
                     f"the loss or its gradient is not finite at step {self.done + 1}, which was "
                     "not applied. The checkpoint before it is kept; try a lower learning_rate"
                 )
+            values = {"train/loss": loss, "train/learning_rate": rate} | self.strategy.update()
         self.done += 1
-        self.skipped += loss is None
-        return loss
+        self.skipped += not values
+        return values
 
-    def train(self, run: Path, steps: int, samples: Samples) -> None:
-        """Continue from the run's checkpoint, and leave one there however it ends."""
+    def train(self, run: Path, steps: int, title: str) -> None:
+        """Continue from the checkpoint in `run`, and leave one there however it ends."""
         if (run / CHECKPOINT).exists():
             self._restore(run / CHECKPOINT)
-        if self.done == steps:
-            return
+        if self.done < steps:
+            self._loop(run, steps, title)
+        if self.skipped == steps:
+            raise Nas3dError(f"no batch had a valid label: check {', '.join(self.config.data)}")
+
+    def _loop(self, run: Path, steps: int, title: str) -> None:
         saved_at = time.monotonic()
         with (
             _held_interrupt() as interrupted,
             closing(SummaryWriter(run / "tensorboard", purge_step=self.done + 1)) as board,
-            progress("training", steps, self.done) as bar,
+            progress(title, steps, self.done) as bar,
         ):
             try:
-                for batch in self.batches(steps):
+                for batches in self.batches(steps):
                     rate = self.config.learning_rate * rate_factor(self.done, steps)
-                    if (loss := self.step(batch, rate)) is not None:
-                        board.add_scalar("train/loss", loss, self.done)
-                        board.add_scalar("train/learning_rate", rate, self.done)
-                        bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+                    values = self.step(batches, rate, self.done / steps)
+                    if values and self.done % (1 + steps // _LOGGED_STEPS) == 0:
+                        for name, value in values.items():
+                            board.add_scalar(name, value, self.done)
+                        bar.set_postfix_str(f"loss {values['train/loss']:.3f}", refresh=False)
                     bar.update()
                     if interrupted.is_set():
                         break
                     if self.done % STEPS_PER_VALIDATION == 0 or self.done == steps:
-                        self._validate(samples, board)
+                        self._validate(board)
                     if time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
                         self._save(run / CHECKPOINT)
                         saved_at = time.monotonic()
@@ -114,39 +120,35 @@ class Trainer:
             log.warning("stopped after step %d of %d; the same command resumes", self.done, steps)
             raise KeyboardInterrupt
 
-    def _validate(self, samples: Samples, board: SummaryWriter) -> None:
-        for name, arch in (
-            ("smallest", self.strategy.smallest),
-            ("largest", self.strategy.largest),
-        ):
-            figures = self.task.validate(self.task.subnet(self.space, arch, samples), samples)
-            for figure, value in figures.items():
+    def _validate(self, board: SummaryWriter) -> None:
+        for name, arch in self.strategy.watched().items():
+            for figure, value in self.task.validate(self.task.subnet(self.space, arch)).items():
                 board.add_scalar(f"validation/{figure}/{name}", value, self.done)
 
     def _save(self, path: Path) -> None:
-        parts = {"weights": self.space.supernet.state_dict(), "optimizer": self.optimizer.state()}
-        tensors = {
-            f"{part}/{name}": t for part, state in parts.items() for name, t in state.items()
+        groups = {
+            "weights": self.space.supernet.state_dict(),
+            "optimizer": optimizer_state(self.optimizer.parts),
+            "strategy": self.strategy.state(),
+            "count": {"steps": torch.tensor([self.done, self.skipped])},
         }
-        save_tensors(path, tensors | {"count/steps": torch.tensor([self.done, self.skipped])})
+        save_groups(path, groups)
 
     def _restore(self, path: Path) -> None:
-        parts: dict[str, dict[str, torch.Tensor]] = {"optimizer": {}}
-        for key, tensor in load_tensors(path).items():
-            part, _, name = key.partition("/")
-            parts.setdefault(part, {})[name] = tensor
-        self.space.supernet.load_state_dict(parts["weights"])
-        self.optimizer.load_state(parts["optimizer"])
-        self.done, self.skipped = parts["count"]["steps"].tolist()
+        groups = load_groups(path)
+        self.space.supernet.load_state_dict(groups["weights"])
+        restore_optimizer(self.optimizer.parts, groups.get("optimizer", {}))
+        self.strategy.load_state(groups.get("strategy", {}))
+        self.done, self.skipped = groups["count"]["steps"].tolist()
 
 
-class _Steps(Dataset[Batch | Exception]):
-    def __init__(self, task: Task) -> None:
-        self.task = task
+class _Steps(Dataset[list[Batch] | Exception]):
+    def __init__(self, task: Task, halves: tuple[int | None, ...]) -> None:
+        self.task, self.halves = task, halves
 
-    def __getitem__(self, step: int) -> Batch | Exception:
+    def __getitem__(self, step: int) -> list[Batch] | Exception:
         try:
-            return self.task.training_batch(step)
+            return [self.task.training_batch(step, half) for half in self.halves]
         except Nas3dError as error:  # raised in a worker, it would arrive wrapped in a traceback
             return error
 

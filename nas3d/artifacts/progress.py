@@ -1,13 +1,16 @@
 """Progress with time left, on standard error."""
 
 import sys
+from collections.abc import Iterable
+from typing import Any
 
 from tqdm import tqdm
 
 
-def progress(title: str, total: int, done: int = 0) -> tqdm:
+def progress(title: str, total: int, done: int = 0, items: Iterable[Any] | None = None) -> tqdm:
     """A bar on a terminal; a line every half minute in a log."""
     return tqdm(
+        items,
         desc=title,
         total=total,
         initial=done,

@@ -1,0 +1,1 @@
+"""Why a CT model says what it says."""

@@ -1,0 +1,1 @@
+"""Whole jobs: searching, which ends in a bundle, and evaluating."""

@@ -1,0 +1,74 @@
+"""What CT spaces share. A CT space is built as `Space(classes, size)`, `size` being (D, H, W)."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from nas3d.space import Conv, Width
+
+
+class Evidence(NamedTuple):
+    """What a CT space's `forward(volume)` returns."""
+
+    logits: Tensor
+    """(B, classes)"""
+    maps: Tensor
+    """(B, classes, d, h, w): what the logits are pooled from."""
+
+
+class MeanHead(nn.Module):
+    """Average pooling and a linear layer, in the order that gives CAM (Zhou et al., 2016)."""
+
+    def __init__(self, width: Width, classes: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.dropout = nn.Dropout3d(dropout)
+        self.classify = Conv(width, classes, 1, bias=True, rank=3)
+
+    def forward(self, features: Tensor) -> Evidence:
+        maps = self.classify(self.dropout(features))
+        return Evidence(self.pool(maps.flatten(2)), maps)
+
+    def pool(self, maps: Tensor) -> Tensor:
+        return maps.mean(2)
+
+
+class PeakHead(MeanHead):
+    """Pools by a soft maximum, so that one small finding is not averaged away."""
+
+    def pool(self, maps: Tensor) -> Tensor:
+        contrast = maps - maps.mean(1, keepdim=True)
+        return (contrast * contrast.softmax(2)).sum(2)
+
+
+class Mirrored(nn.Module):
+    """The mean of `network` on a volume and on its mirror image through the centre.
+
+    Nothing in training stops a map from lying beside its evidence. Mirrored, such shifts cancel.
+    """
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, volume: Tensor) -> Evidence:
+        logits, maps = self.network(torch.cat([volume, volume.flip(2, 3, 4)]))
+        return Evidence(torch.add(*logits.chunk(2)) / 2, merge_mirrored(maps))
+
+
+def merge_mirrored(maps: Tensor) -> Tensor:
+    plain, mirrored = maps.chunk(2)
+    return (plain + mirrored.flip(2, 3, 4)) / 2
+
+
+class Skip(nn.Module):
+    """x + body(x)"""
+
+    def __init__(self, body: nn.Module) -> None:
+        super().__init__()
+        self.body = body
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.body(x)

@@ -1,0 +1,114 @@
+"""The phases of a Gumbel run: search, train the best candidates briefly, retrain the winner.
+
+Each phase has a folder, resumes there, and leaves only its result.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from nas3d.artifacts.files import read_json, write_json
+from nas3d.artifacts.run import CHECKPOINT, NETWORK, RESULT, RETRAINED, SEARCH
+from nas3d.export.tensors import load_tensors, save_tensors
+from nas3d.space import Arch, Space
+from nas3d.tasks.task import Task
+from nas3d.train.config import Config, fresh_space, pinned_choices
+from nas3d.train.gumbel import Gumbel, Table, likely_archs
+from nas3d.train.strategy import Strategy
+from nas3d.train.trainer import Trainer
+
+# As shares of the winner's steps.
+SEARCH_STEPS = 0.35
+BRIEF_STEPS = 0.15
+
+
+def candidate_count(config: Config) -> int:
+    """A random run spends the time of the search on as many candidates again."""
+    return config.candidates * (2 if config.strategy == "random" else 1)
+
+
+@dataclass(frozen=True)
+class Phases:
+    folder: Path
+    config: Config
+    task: Task
+    device: torch.device
+    plan: dict[str, Any]
+
+    def choose(self, log_costs: Table) -> Arch:
+        """The candidate that validates best after brief training."""
+        space, config = fresh_space(self.config, self.task), self.config
+        searched = config.strategy == "gumbel" and bool(space.choices)
+        chances = self._search(space, log_costs) if searched else self.chances(space)
+        archs = likely_archs(space, chances, candidate_count(config), config.seed, searched)
+        if len(archs) == 1:
+            return archs[0]
+        scores = [
+            self._train(f"candidate-{number}", arch, BRIEF_STEPS)["figures"][self.task.objective]
+            for number, arch in enumerate(archs, start=1)
+        ]
+        return archs[scores.index(min(scores))]
+
+    def chances(self, space: Space) -> Table:
+        """Each option's probability: as searched, or else even."""
+        if (result := self.folder / SEARCH / RESULT).exists():
+            return read_json(result, {"chances": dict}, sealed=True)["chances"]
+        pinned = pinned_choices(self.config, space)
+        return {
+            name: [
+                float(o == pinned[name]) if name in pinned else 1 / len(options) for o in options
+            ]
+            for name, options in space.choices.items()
+        }
+
+    def _search(self, space: Space, log_costs: Table) -> Table:
+        folder = self.folder / SEARCH
+        if not (folder / RESULT).exists():
+            strategy = Gumbel(space, self.task, self.config, log_costs)
+            self._run(strategy, folder, SEARCH_STEPS)
+            self._finish(folder, {"chances": strategy.chances()})
+        return self.chances(space)
+
+    def retrain(self, space: Space, arch: Arch) -> nn.Module:
+        """`arch` trained from scratch for the run's full steps, unless it already was."""
+        name = RETRAINED + hashlib.sha256(str(space.active(arch)).encode()).hexdigest()[:8]
+        self._train(name, arch, 1)
+        return space.restore(arch, load_tensors(self.folder / name / NETWORK))
+
+    def retrained(self) -> list[Arch]:
+        """Best first."""
+        results = [self._result(path.parent) for path in self.folder.glob(f"{RETRAINED}*/{RESULT}")]
+        results.sort(key=lambda result: result["figures"][self.task.objective])
+        return [result["arch"] for result in results]
+
+    def _train(self, name: str, arch: Arch, share: float) -> dict[str, Any]:
+        folder = self.folder / name
+        if not (folder / RESULT).exists():
+            space = fresh_space(self.config, self.task)
+            self._run(Strategy(space, self.task, arch), folder, share)
+            network = self.task.subnet(space, arch)
+            if name.startswith(RETRAINED):
+                save_tensors(folder / NETWORK, network.state_dict())
+            self._finish(folder, {"arch": arch, "figures": self.task.validate(network)})
+        return self._result(folder)
+
+    def _run(self, strategy: Strategy, folder: Path, share: float) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        trainer = Trainer(strategy, self.config, self.device, self.plan["precision"])
+        trainer.train(folder, math.ceil(share * self.plan["steps"]), folder.name)
+
+    @staticmethod
+    def _finish(folder: Path, result: dict[str, Any]) -> None:
+        write_json(folder / RESULT, result, sealed=True)
+        (folder / CHECKPOINT).unlink()
+
+    @staticmethod
+    def _result(folder: Path) -> dict[str, Any]:
+        return read_json(folder / RESULT, {"arch": dict, "figures": dict}, sealed=True)

@@ -1,0 +1,54 @@
+"""A finished run, opened again."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from nas3d.artifacts.run import RECORD, SHIPPED_RUN, WEIGHTS, Record, read_scores
+from nas3d.errors import Nas3dError
+from nas3d.export.tensors import load_tensors
+from nas3d.search_spaces import SHIPPED, check_space
+from nas3d.space import Space
+from nas3d.tasks.task import Task
+from nas3d.train.candidates import Phases
+from nas3d.train.config import Config, fresh_space, parse_config
+from nas3d.train.plan import pick_device
+
+
+@dataclass(frozen=True, repr=False)
+class TrainedRun:
+    folder: Path
+    record: Record
+    config: Config
+    task: Task
+    space: Space
+    """Trained if the run is elastic. Other runs keep whole networks instead, in their `phases`."""
+
+    @property
+    def phases(self) -> Phases:
+        return Phases(
+            self.folder, self.config, self.task, pick_device(self.config), self.record.plan
+        )
+
+    @classmethod
+    def open(cls, run: Path = SHIPPED_RUN, space_reference: str | None = None) -> TrainedRun:
+        """`space_reference` says where a user's own space is, if not where it was in training."""
+        record = Record.load(run)
+        config, task = parse_config(record.config, str(run / RECORD))
+        # The package carries no data, so the shipped run is calibrated on procedural scenes.
+        task.folder = None if run == SHIPPED_RUN else run
+        if space_reference is not None:
+            config = replace(config, space=space_reference)
+        elif config.space not in SHIPPED:
+            # A run is data. It can name code that was here before it, but never bring its own.
+            file = Path(config.space)
+            if str(file.resolve()) != config.space or file.is_relative_to(run.resolve()):
+                raise Nas3dError(f"{run} needs its space's code: pass --space FILE.py:ClassName")
+        trained = cls(run, record, config, task, fresh_space(config, task))
+        check_space(trained.space, record.space, run)
+        if config.strategy == "elastic" and len(read_scores(run)) == record.plan["scored_subnets"]:
+            trained.space.supernet.load_state_dict(load_tensors(run / WEIGHTS))
+        elif not trained.phases.retrained():
+            raise Nas3dError(f"{run} is not finished: run its search command again to resume it")
+        return trained
