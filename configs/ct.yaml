@@ -4,5 +4,4 @@ task: ct
 space: compact_ct
 strategy: gumbel
 minutes: 15
-learning_rate: 4e-3
-weight_decay: 0.1
+weight_decay: 0.2

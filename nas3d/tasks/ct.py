@@ -27,7 +27,7 @@ from nas3d.tasks.ct_preparation import fold_count, prepare_cohort, source_digest
 from nas3d.tasks.task import Batch, Size, Task
 
 _SMOOTHING = 0.1
-_MOST_EPOCHS = 100
+_MOST_EPOCHS = 30
 _USUAL_MINUTES = 15
 
 
