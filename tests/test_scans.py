@@ -18,7 +18,7 @@ from pydicom.uid import (
 from nas3d import Nas3dError
 from nas3d.artifacts.files import visible_files
 from nas3d.runtime.dicom import choose_series, heights_mm
-from nas3d.runtime.preprocessing import Preprocessing, Survey
+from nas3d.runtime.preprocessing import Preprocessing, Survey, check_kind
 from nas3d.runtime.scan_files import read_scan
 
 
@@ -164,7 +164,7 @@ def test_c10_nifti_is_scaled_once_and_other_units_are_noticed(tmp_path):
     unit = read_scan(tmp_path / "u.nii")
     assert "not HU" in unit.notes[0]
     with pytest.raises(Nas3dError, match="'0 to 1', not the cohort's 'HU'"):
-        Preprocessing.fit([Survey.of(scan)]).check(Survey.of(unit), "u.nii")
+        check_kind(Survey.of(unit), Survey.of(scan).kind, "u.nii")
 
 
 @pytest.mark.parametrize("suffix", [".png", ".TIF", ".jpg"])

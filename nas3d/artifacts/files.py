@@ -114,14 +114,10 @@ def _seal(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def checksum(path: Path, salt: str = "") -> str:
-    return hashlib.sha256(salt.encode() + path.read_bytes()).hexdigest()
+def checksum(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def salted(digest: str, salt: str) -> str:
+    """Says whether a model saw a case, without saying anything else about it."""
     return hashlib.sha256(f"{salt}{digest}".encode()).hexdigest()[:16]
-
-
-def case_hash(path: Path, salt: str) -> str:
-    """Says whether a model saw a file, without saying anything about the file."""
-    return checksum(path, salt)[:16]

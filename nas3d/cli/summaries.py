@@ -5,10 +5,10 @@ from typing import Any
 
 Result = dict[str, Any]
 _TITLES = {
-    "epe": "EPE px",
-    "bad1": "bad-1 %",
-    "bad2": "bad-2 %",
-    "d1": "D1 %",
+    "epe": "EPE (px)",
+    "bad1": "bad-1 (%)",
+    "bad2": "bad-2 (%)",
+    "d1": "D1 (%)",
     "auc": "AUC",
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced accuracy",

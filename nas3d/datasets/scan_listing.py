@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -80,7 +81,8 @@ def list_scans(data: Path, labels: Path | None = None) -> Listing:
 
 def class_key(label: str) -> str:
     """The same for 'COVID' and 'covid', and for '1' and '1.0'."""
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(label.casefold().split()))
+    words = unicodedata.normalize("NFKC", label).casefold().rstrip(".\0").split()
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(words))
 
 
 def _spellings(names: list[str]) -> dict[str, str]:

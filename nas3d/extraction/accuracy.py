@@ -9,33 +9,37 @@ import numpy as np
 
 from nas3d.space import Arch, Space
 
-_PENALTIES = np.geomspace(0.01, 100, 13)
+_PENALTIES = np.geomspace(1e-3, 10, 13)
 _TREND = 3.0  # lets "larger is better" be learnt from few scores, before any single choice is
+_PAIRS = 0.1  # the weight of two choices' joint effect, beside each one's own
 
 
 class AccuracyModel:
-    """Ridge regression of the log error on each step from one option of a choice to the next."""
+    """Kernel ridge regression of the log error, on each step from one option to the next."""
 
     def __init__(self, space: Space, scores: Sequence[dict[str, Any]], objective: str) -> None:
         self._space = space
         steps = np.array([self._steps(score["arch"]) for score in scores])
         errors = np.log([score["figures"][objective] + 1e-3 for score in scores])
         self._centre, self._mean = steps.mean(0), errors.mean()
-        inputs, targets = steps - self._centre, errors - self._mean
+        self._known = steps - self._centre
+        self._scale = (self._known**2).sum(1).mean() + 1e-9
+        kernel = self._kernel(steps)
 
         def fit(penalty: float) -> tuple[float, np.ndarray]:
-            solver = np.linalg.solve(
-                inputs.T @ inputs + penalty * np.eye(inputs.shape[1]), inputs.T
-            )
-            leverage = np.einsum("ij,ji->i", inputs, solver) + 1 / len(inputs)
-            left_out = (targets - inputs @ solver @ targets) / np.maximum(1 - leverage, 1e-6)
-            return float(np.sqrt(np.mean(left_out**2))), solver @ targets
+            inverse = np.linalg.inv(kernel + penalty * np.eye(len(kernel)))
+            weights = inverse @ (errors - self._mean)
+            left_out = weights / inverse.diagonal()  # each score's miss, had it been held out
+            return float(np.mean(left_out**2)), weights
 
-        self.spread, self._effects = min(map(fit, _PENALTIES), key=lambda result: result[0])
-        """The leave-one-out error of the log, which is about the relative error."""
+        self._weights = min(map(fit, _PENALTIES), key=lambda result: result[0])[1]
 
     def __call__(self, arch: Arch) -> float:
-        return float(np.exp(self._mean + (self._steps(arch) - self._centre) @ self._effects))
+        return float(np.exp(self._mean + self._kernel(self._steps(arch)) @ self._weights))
+
+    def _kernel(self, steps: np.ndarray) -> np.ndarray:
+        alike = (steps - self._centre) @ self._known.T / self._scale
+        return 1 + alike + _PAIRS * alike**2
 
     def _steps(self, arch: Arch) -> np.ndarray:
         active = self._space.active(arch)

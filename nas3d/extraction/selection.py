@@ -86,11 +86,14 @@ def select(subnets: Subnets, error: Callable[[Arch], float], budget: Budget, see
             best = candidate
             if timing.median_ms >= _WELL_USED * budget.latency_ms:
                 break
-        # One stall says little about the next subnet, so the tail counts for a limited amount.
-        needed_ms = np.clip(1.03 * timing.p95_ms, timing.median_ms / _AIM, 1.3 * timing.median_ms)
+        # One stall says little about the next subnet, so a long tail counts only if it recurs.
+        most_ms = (1.25 + 0.3 * attempt) * timing.median_ms
+        needed_ms = np.clip(1.03 * timing.p95_ms, timing.median_ms / _AIM, most_ms)
         limit_ms = predicted_ms * budget.latency_ms / needed_ms
         if not passed:
             refused_ms = min(refused_ms, predicted_ms)
         if limit_ms > 0.95 * refused_ms:
             limit_ms = (predicted_ms + refused_ms) / 2 if passed else 0.95 * refused_ms
+    if best.arch == space.smallest() and math.isfinite(refused_ms):
+        log.warning("only the smallest subnet was seen to fit; if this machine was busy, try again")
     return best

@@ -15,7 +15,7 @@ from nas3d.artifacts.files import check_free
 from nas3d.artifacts.sheets import write_sheet
 from nas3d.errors import Nas3dError
 from nas3d.runtime.model import Model
-from nas3d.runtime.preprocessing import Preprocessing, Survey
+from nas3d.runtime.preprocessing import Preprocessing, Survey, check_kind
 from nas3d.runtime.scan import Scan
 from nas3d.runtime.scan_files import read_scan
 
@@ -51,7 +51,7 @@ class CtModel(Model):
         for note in scan.notes:
             log.warning("%s: %s", source, note)
         survey = Survey.of(scan)
-        self.preprocessing.check(survey, source)
+        check_kind(survey, self.preprocessing.kind, source)
         cached = self.preprocessing.to_grid(scan, survey)
         volume = self.preprocessing.from_grid(cached).astype(np.float32)[None, None]
         logits, maps = self._runner({"volume": volume})

@@ -17,6 +17,7 @@ AIR_HU, TISSUE_HU = -1000, -900  # lungs lie above the second, and the air aroun
 _CACHED_VOXELS = 2**21
 _WHOLE_SLICE_PX = 128
 _MULTIPLE = 4
+_UNSIZED = ", without a voxel size"
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Survey:
         inside = sample[solid]
         high = float(np.percentile(inside[:: 1 + inside.size // 2**18], 99.9))
         size = float(inside.size * stride**2 * scan.spacing.prod())
-        kind = scan.units + (", without a voxel size" if scan.axes_mm is None else "")
+        kind = scan.units + (_UNSIZED if scan.axes_mm is None else "")
         return cls(kind, scan.spacing.tolist(), list(volume.shape), start, stop, [low, high], size)
 
 
@@ -83,15 +84,12 @@ class Preprocessing:
             raise Nas3dError(f"the window must run from low to high, not {low:g} to {high:g}")
         kind = commonest_kind(surveys)
         whole = np.median([survey.shape[1] for survey in surveys]) >= _WHOLE_SLICE_PX
-        stretch = bool(whole and "without" in kind)
+        stretch = bool(whole and kind.endswith(_UNSIZED))
         return cls(kind, [float(low), float(high)], field.tolist(), stretch, grid, grid)
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Preprocessing:
         return cls(**{name: stored[name] for name in cls.__dataclass_fields__})
-
-    def check(self, survey: Survey, source: object) -> None:
-        check_kind(survey, self.kind, source)
 
     def box(self, survey: Survey) -> tuple[np.ndarray, np.ndarray]:
         """The field's corner and sides in the scan's upright voxels, 0 being the first's edge."""
@@ -127,7 +125,9 @@ def commonest_kind(surveys: Sequence[Survey]) -> str:
 
 
 def check_kind(survey: Survey, kind: str, source: object) -> None:
-    if survey.kind != kind:
+    # A file format that must give a voxel size gives ones when there is none.
+    unsized = survey.spacing == [1, 1, 1] and survey.kind + _UNSIZED == kind
+    if survey.kind != kind and not unsized:
         raise Nas3dError(
             f"{source} has values of the kind '{survey.kind}', not the cohort's '{kind}'"
         )

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import platform
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
-import cpuinfo
 import numpy as np
 import onnxruntime
 
@@ -49,7 +50,9 @@ def _require(name: str, available: list[str]) -> None:
 
 @cache
 def _processor() -> str:
-    return cpuinfo.get_cpu_info().get("brand_raw") or platform.machine()
+    linux = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.+)", linux.read_text()) if linux.exists() else None
+    return model[1] if model else platform.processor() or platform.machine()
 
 
 class Runner(ABC):

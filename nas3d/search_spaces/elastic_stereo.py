@@ -20,6 +20,7 @@ from nas3d.search_spaces.stereo_ops import (
     correlate,
     neighbour_differences,
     pad_to,
+    pick_nearest,
     resize,
     round_up,
     sizes,
@@ -216,6 +217,6 @@ class ElasticStereo(nn.Module):
         scores = (aggregated.permute(0, 2, 3, 1) + volume * self.trust).float()
         disparity, confidence = self.refinement(scores, volume, stem)
 
-        disparity = resize(disparity[..., :rows, :columns], height, width) / ratio
+        disparity = pick_nearest(disparity[..., :rows, :columns], height, width) / ratio
         confidence = resize(resize(confidence, 4 * h, 4 * w)[..., :rows, :columns], height, width)
         return Estimate(disparity, confidence, scores, LEVEL_PX / ratio, 4 / ratio)

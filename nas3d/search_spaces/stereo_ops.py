@@ -49,6 +49,15 @@ def resize(image: Tensor, height: int, width: int) -> Tensor:
     return F.interpolate(image, (height, width), mode="bilinear")
 
 
+def pick_nearest(image: Tensor, height: int, width: int) -> Tensor:
+    """Resize without blending, which would invent disparities between an edge's two sides."""
+    for axis, size in ((3, width), (2, height)):
+        if (length := sizes(image)[axis]) != size:
+            nearest = (2 * torch.arange(size) + 1) * length // (2 * size)
+            image = image.index_select(axis, nearest.to(image.device))
+    return image
+
+
 def unit_vectors(features: Tensor) -> Tensor:
     """(B, C, h, w) features as (B, h, w, C) vectors of length 1."""
     vectors = features.permute(0, 2, 3, 1)

@@ -9,6 +9,6 @@ TASKS: dict[str, type[Task]] = {task.name: task for task in (StereoTask, CtTask)
 
 
 def task_named(name: str) -> type[Task]:
-    if name not in TASKS:
+    if name.lower() not in TASKS:
         raise Nas3dError(f"unknown task '{name}'; the tasks are {', '.join(TASKS)}")
-    return TASKS[name]
+    return TASKS[name.lower()]

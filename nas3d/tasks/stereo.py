@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nas3d.artifacts.files import case_hash
+from nas3d.artifacts.files import checksum, salted
 from nas3d.artifacts.run import SAMPLES
 from nas3d.errors import Nas3dError
 from nas3d.export.tensors import load_groups, save_groups
@@ -50,7 +50,7 @@ class StereoTask(Task):
 
     def seen(self, salt: str) -> dict[str, Any]:
         pairs = self._data.training + self._data.held_out
-        return {"hashes": sorted(case_hash(pair.left, salt) for pair in pairs)}
+        return {"hashes": sorted(salted(checksum(pair.left), salt) for pair in pairs)}
 
     def training_batch(self, step: int, half: int | None = None) -> Batch:
         return self._data.training_batch(step, half)

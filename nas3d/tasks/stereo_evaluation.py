@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nas3d.artifacts.files import case_hash
+from nas3d.artifacts.files import checksum, salted
 from nas3d.datasets.stereo_pairs import PairFiles, find_pairs
 from nas3d.errors import Nas3dError
 from nas3d.runtime.stereo import StereoModel
@@ -21,7 +21,7 @@ def evaluate_stereo(model: StereoModel, data: Path) -> dict[str, Any]:
     """Pairs that the model was trained or chosen on are left out and counted."""
     pairs = find_pairs(data)
     salt, seen = model.manifest["seen"]["salt"], set(model.manifest["seen"]["hashes"])
-    fresh = [pair for pair in pairs if case_hash(pair.left, salt) not in seen]
+    fresh = [pair for pair in pairs if salted(checksum(pair.left), salt) not in seen]
     if not fresh:
         raise Nas3dError(
             f"the model was trained or chosen on all {len(pairs)} pairs in {data}, "
