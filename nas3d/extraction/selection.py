@@ -15,9 +15,11 @@ from nas3d.extraction.evolution import evolve
 from nas3d.extraction.subnets import Exported, Subnets
 from nas3d.space import Arch
 
-_AIM = 0.88  # the median's share of the budget; the rest is room for the tail, today and tomorrow
-_CROWDED = 0.94  # a median above this share would miss the budget on a slightly busier day
-_WELL_USED = 0.75
+# Shares of the budget, for the median. A program does other work between calls, which empties the
+# processor's caches and adds up to a tenth; that and the tail need room.
+_AIM = 0.82
+_CROWDED = 0.87
+_WELL_USED = 0.7
 _ATTEMPTS = 5
 log = logging.getLogger("nas3d")
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
+from nas3d.artifacts.bundle import Bundle
 from nas3d.artifacts.files import new_results
 from nas3d.errors import Nas3dError
 from nas3d.runtime.images import as_views, read_views, write_disparity, write_image
@@ -36,7 +37,10 @@ class Prediction(NamedTuple):
 
 
 class StereoModel(Model):
-    _told = False
+    def __init__(self, bundle: Bundle, backend: str | None, threads: int | None) -> None:
+        super().__init__(bundle, backend, threads)
+        self._feeds = {name: np.empty((1, 3, *self.size), np.float32) for name in ("left", "right")}
+        self._told = False
 
     def __call__(self, left: np.ndarray, right: np.ndarray) -> Prediction:
         """Rectified views, (H, W, 3) in RGB order or (H, W) grey. One call at a time."""
@@ -51,11 +55,16 @@ class StereoModel(Model):
                 "extract with --size %dx%d to keep full accuracy",
                 *(height, width, *self.size, height, width),
             )
-        tensors = (self._tensor(view, rows, columns) for view in views)
-        outputs = self._runner(dict(zip(("left", "right"), tensors, strict=True)))
+        for view, tensor in zip(views, self._feeds.values(), strict=True):
+            _fill(tensor[0], view, rows, columns)
+        outputs = self._runner(self._feeds)
         disparity, confidence = (output[0, 0, :rows, :columns] for output in outputs)
         if shrink < 1:
-            disparity = cv2.resize(disparity, (width, height)) * np.float32(width / columns)
+            disparity = cv2.resize(
+                disparity * np.float32(width / columns),
+                (width, height),
+                interpolation=cv2.INTER_NEAREST_EXACT,
+            )
             confidence = cv2.resize(confidence, (width, height))
         return Prediction(disparity, confidence)
 
@@ -69,9 +78,12 @@ class StereoModel(Model):
         prediction.save(out, overwrite)
         return {"out": str(Path(out, DISPARITY)), "size": prediction.disparity.shape}
 
-    def _tensor(self, view: np.ndarray, rows: int, columns: int) -> np.ndarray:
-        if view.shape[:2] != (rows, columns):
-            view = cv2.resize(view, (columns, rows), interpolation=cv2.INTER_AREA)
-        below, beside = self.size[0] - rows, self.size[1] - columns
-        view = cv2.copyMakeBorder(view, 0, below, 0, beside, cv2.BORDER_REPLICATE)
-        return np.array([cv2.split(view)], np.float32)
+
+def _fill(tensor: np.ndarray, view: np.ndarray, rows: int, columns: int) -> None:
+    """Put `view` into the top left of (3, H, W), and repeat its last row and column beyond."""
+    if view.shape[:2] != (rows, columns):
+        view = cv2.resize(view, (columns, rows), interpolation=cv2.INTER_AREA)
+    for plane, channel in zip(tensor, cv2.split(view), strict=True):
+        plane[:rows, :columns] = channel
+    tensor[:, :rows, columns:] = tensor[:, :rows, columns - 1 : columns]
+    tensor[:, rows:] = tensor[:, rows - 1 : rows]
