@@ -58,22 +58,20 @@ class PairFiles:
     def read(self) -> Pair:
         left, right = read_views(self.left, self.right)
         scale = self.scale if self.scale != 0 else _middlebury_scale(self.left, left.shape[1])
-        disparity = read_disparity(self.truth, scale)
-        visible = None
-        for file in filter(None, (self.truth, self.mask or self.right_truth)):
-            if file == self.truth:
-                values = disparity
-            else:
-                values = decode(file) if self.mask else read_disparity(file, scale)
+
+        def sized(file: Path, values: np.ndarray) -> np.ndarray:
             if values.shape != left.shape[:2]:
-                raise Nas3dError(
-                    "{} is {}x{}, ".format(file, *values.shape)
-                    + "but {} is {}x{}".format(self.left, *left.shape)
-                )
-            if file == self.mask:
-                visible = values == 255 if values.dtype == np.uint8 else values > 0
-            elif file == self.right_truth:
-                visible = seen_from_both(disparity, values)
+                found, expected = ("x".join(map(str, s)) for s in (values.shape, left.shape[:2]))
+                raise Nas3dError(f"{file} is {found}, but {self.left} is {expected}")
+            return values
+
+        disparity, visible = sized(self.truth, read_disparity(self.truth, scale)), None
+        if self.mask:
+            marks = sized(self.mask, decode(self.mask))
+            visible = marks == 255 if marks.dtype == np.uint8 else marks > 0
+        elif self.right_truth:
+            other = sized(self.right_truth, read_disparity(self.right_truth, scale))
+            visible = seen_from_both(disparity, other)
         return Pair(left, right, disparity, visible)
 
 
@@ -119,7 +117,7 @@ def _folder_pairs(folder: Path, entries: dict[str, Path]) -> Iterator[PairFiles]
     entries = {name: path for name, path in entries.items() if path.is_dir()}
     left = _first(entries, "left", "image_2", "colored_0", "image_0")
     right = _first(entries, "right", "image_3", "colored_1", "image_1")
-    truth = _first(entries, "disparity", "disp_occ_0", "disp_occ", "disp_noc_0", "disp_noc")
+    truth = _first(entries, "disparity", "disp", "disp_occ_0", "disp_occ", "disp_noc_0", "disp_noc")
     if not (left and right and truth):
         return
     kitti = left.name.lower() != "left"
