@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from nas3d.tasks.task import Batch, Size, Task
 
 MAX_SIDE = 4096
 MAX_DISPARITY = 1024
+_FULL_VALIDATION_MINUTES = 8
 
 
 class StereoTask(Task):
@@ -42,11 +44,15 @@ class StereoTask(Task):
         if self.folder is not None:
             return load_groups(self.folder / SAMPLES)
         calibration = map(self.training_batch, range(self.options.calibration_batches))
-        parts = {"calibration": calibration, "validation": self._data.validation_batches()}
-        return {f"{part}{i:06}": batch for part in parts for i, batch in enumerate(parts[part])}
+        return _numbered(
+            {"calibration": calibration, "validation": self._data.validation_batches()}
+        )
 
     def prepare(self, run: Path, minutes: float | None, device: torch.device) -> None:
-        save_groups(run / SAMPLES, self._samples)
+        # A short run keeps every few batches, or validating would take all of its time.
+        stride = min(math.ceil(_FULL_VALIDATION_MINUTES / minutes), 8) if minutes else 1
+        parts = {"calibration": self.calibration_batches(), "validation": self.validation_batches()}
+        save_groups(run / SAMPLES, _numbered({part: parts[part][::stride] for part in parts}))
 
     def seen(self, salt: str) -> dict[str, Any]:
         pairs = self._data.training + self._data.held_out
@@ -100,6 +106,10 @@ class StereoTask(Task):
         # Rounding can tip a tie between two distant levels, so a few pixels may differ widely.
         pairs = zip(found, expected, strict=True)
         return float(np.max([np.quantile(np.abs(a - b), 0.99) for a, b in pairs])) / 0.01
+
+
+def _numbered(parts: Mapping[str, Iterable[Batch]]) -> dict[str, Batch]:
+    return {f"{part}{i:06}": batch for part in parts for i, batch in enumerate(parts[part])}
 
 
 def _views(batch: Batch) -> dict[str, Tensor]:
