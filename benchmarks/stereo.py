@@ -22,7 +22,7 @@ import numpy as np
 import nas3d
 from nas3d.datasets.bundled import motorcycle
 from nas3d.datasets.stereo_pairs import PairFiles, find_pairs
-from nas3d.runtime.runner import OnnxRunner, local_target
+from nas3d.runtime.backends import local_target, open_runner
 from nas3d.runtime.sgbm import Sgbm
 from nas3d.runtime.timing import time_in_turn
 from nas3d.tasks.stereo_evaluation import score_pairs
@@ -69,16 +69,13 @@ def report_times(bundles: dict[str, Path], peers: list[Path]) -> None:
     graphs = {name: folder / "model.onnx" for name, folder in bundles.items()}
     calls: dict[str, Any] = {"SGBM": partial(Sgbm().matcher.compute, left, right)}
     for name, graph in (graphs | {peer.stem: peer for peer in peers}).items():
-        calls[name] = partial(OnnxRunner(graph.read_bytes(), local_target()), feeds)
+        calls[name] = partial(open_runner(graph.read_bytes(), local_target("cpu")), feeds)
     calls["60 ms, from Python"] = partial(nas3d.load(bundles["60 ms"]), left, right)
     times = time_in_turn(calls, rounds=40)
-    sgbm_ms = times["SGBM"]["median_ms"]
+    sgbm_ms = times["SGBM"].median_ms
     table(
         ["384x768", "Median ms", "95th percentile ms", "Speed, SGBM = 1"],
-        {
-            name: [t["median_ms"], t["p95_ms"], sgbm_ms / t["median_ms"]]
-            for name, t in times.items()
-        },
+        {name: [t.median_ms, t.p95_ms, sgbm_ms / t.median_ms] for name, t in times.items()},
     )
 
 

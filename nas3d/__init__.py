@@ -12,21 +12,40 @@ if TYPE_CHECKING:
     from nas3d.datasets.cohorts import cohort
     from nas3d.explain.cam import cam
     from nas3d.extraction.extractor import extract
+    from nas3d.extraction.probes import probes
+    from nas3d.pipelines.doctor import doctor
     from nas3d.pipelines.evaluation import evaluate
+    from nas3d.pipelines.profiling import build, profile
     from nas3d.pipelines.search import search
     from nas3d.runtime.loading import load
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it when first imported
 
 __version__ = "0.1.0"
-__all__ = ["Nas3dError", "cam", "cohort", "evaluate", "extract", "load", "search"]
+__all__ = [
+    "Nas3dError",
+    "build",
+    "cam",
+    "cohort",
+    "doctor",
+    "evaluate",
+    "extract",
+    "load",
+    "probes",
+    "profile",
+    "search",
+]
 
 _HOMES = {
+    "build": "nas3d.pipelines.profiling",
     "cam": "nas3d.explain.cam",
     "cohort": "nas3d.datasets.cohorts",
+    "doctor": "nas3d.pipelines.doctor",
     "evaluate": "nas3d.pipelines.evaluation",
     "extract": "nas3d.extraction.extractor",
     "load": "nas3d.runtime.loading",
+    "probes": "nas3d.extraction.probes",
+    "profile": "nas3d.pipelines.profiling",
     "search": "nas3d.pipelines.search",
 }
 

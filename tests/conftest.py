@@ -1,3 +1,4 @@
+import functools
 import itertools
 import os
 import signal
@@ -15,6 +16,7 @@ import nas3d
 from nas3d.runtime.images import write_disparity
 from nas3d.runtime.scan import Scan
 from nas3d.runtime.scan_files import write_map
+from nas3d.train.finished import TrainedRun
 from nas3d.train.trainer import Trainer
 
 ROOT = Path(__file__).parent.parent
@@ -33,11 +35,9 @@ TINY = {
 WITHOUT_TORCH = (
     "-c",
     "import sys, nas3d.errors, nas3d.cli.main as cli\n"
-    "class Absent:\n"
-    "    def find_spec(name, *_):\n"
-    "        if name in nas3d.errors.TRAIN_EXTRA:\n"
-    "            raise ModuleNotFoundError(name=name)\n"
-    "sys.meta_path.insert(0, Absent)\n"
+    "from importlib.machinery import PathFinder as Finder\n"
+    "find, absent = Finder.find_spec, nas3d.errors.TRAIN_EXTRA\n"
+    "Finder.find_spec = lambda name, *rest: None if name in absent else find(name, *rest)\n"
     "cli.main()",
 )
 TINY_CT = {
@@ -163,6 +163,11 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
+def shipped():
+    return TrainedRun.open()
+
+
+@pytest.fixture(scope="session")
 def tiny_run(tmp_path_factory):
     run = tmp_path_factory.mktemp("runs") / "tiny"
     nas3d.search("stereo", run, **TINY)
@@ -175,3 +180,19 @@ def bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bundles") / "model"
     nas3d.extract(folder, arch="largest", size="96x160", max_disparity=32)
     return folder
+
+
+@pytest.fixture(scope="session")
+def lowered(tmp_path_factory, request):
+    """A function from a task and a precision to a bundle of its default model."""
+
+    @functools.cache
+    def make(task, precision):
+        options = {"arch": "largest", "size": "96x160", "max_disparity": 32}
+        if task == "ct":
+            options = {"run": request.getfixturevalue("phantom_run"), "latency": "60s"}
+        folder = tmp_path_factory.mktemp("bundles") / precision
+        nas3d.extract(folder, precision=precision, backend="cpu", **options)
+        return folder
+
+    return make

@@ -22,7 +22,7 @@ import nas3d
 from nas3d import Nas3dError
 from nas3d.export.onnx_graph import export_onnx
 from nas3d.export.tensors import load_tensors
-from nas3d.runtime.runner import OnnxRunner, local_target
+from nas3d.runtime.backends import local_target, open_runner
 from nas3d.search_spaces import load_space
 
 
@@ -165,7 +165,7 @@ def test_the_published_networks_export(name, millions):
     else:
         assert [len(options) for options in space.choices.values()] == [8] * 21
     model = export_onnx(network, {"volume": volumes[:1]}, ("logits", "cam"))
-    logits, maps = OnnxRunner(model, local_target())({"volume": volumes[:1].numpy()})
+    logits, maps = open_runner(model, local_target("cpu"))({"volume": volumes[:1].numpy()}).values()
     expected = network(volumes[:1]).logits.detach().numpy()
     assert logits == pytest.approx(expected, abs=2e-3)
     assert maps.mean((2, 3, 4)) == pytest.approx(logits, abs=1e-4)

@@ -3,7 +3,7 @@ import re
 
 from conftest import ROOT
 
-from nas3d.tasks.registry import TASKS
+from nas3d.tasks.registry import TASKS, task_named
 from nas3d.train.config import Config
 
 
@@ -16,7 +16,7 @@ def test_the_guides_example_runs():
 
 def test_every_config_key_is_documented():
     text = (ROOT / "docs/configs.md").read_text()
-    for kind in (Config, *(task.Options for task in TASKS.values())):
+    for kind in (Config, *(task_named(name).Options for name in TASKS)):
         assert not [
             field.name for field in dataclasses.fields(kind) if f"`{field.name}`" not in text
         ]

@@ -14,44 +14,39 @@ from torch import nn
 
 import nas3d
 from nas3d import Nas3dError
-from nas3d.artifacts.profile import cached_probes
 from nas3d.artifacts.run import read_scores
 from nas3d.cost.latency import LatencyModel
 from nas3d.cost.workload import KINDS
-from nas3d.extraction import subnets as subnets_module
+from nas3d.extraction import devices
 from nas3d.extraction.accuracy import AccuracyModel
 from nas3d.extraction.budget import Budget
 from nas3d.extraction.evolution import evolve
 from nas3d.extraction.selection import select
 from nas3d.extraction.subnets import Exported, Subnets
-from nas3d.runtime.runner import OnnxRunner, Runner, Target, local_target
+from nas3d.runtime.backends import local_target
+from nas3d.runtime.onnx_runner import OnnxRunner
+from nas3d.runtime.runner import Runner, Target
 from nas3d.runtime.timing import Timing, measure
 from nas3d.space import Choice, Space
 from nas3d.tasks.stereo import StereoTask
-from nas3d.train.finished import TrainedRun
 
 FAKE = Target("fake", "a stub", "fp16", 1)
 SMALL = {"size": "64x128", "max_disparity": 32}
 
 
-@pytest.fixture(scope="module")
-def shipped():
-    return TrainedRun.open()
-
-
-class FakeDevice(Subnets):
+class FakeDevice(devices.Device):
     """Predicts 1 ms per 0.1 GMAC, and takes `actual(predicted)`."""
 
+    latency = staticmethod(lambda work: work["macs"] / 1e8)
+
     def __init__(self, run, actual):
-        super().__init__(run.task, run.space, run.task.shape(), FAKE)
-        self.actual = actual
+        self.subnets = Subnets(run.task, run.space, run.task.shape())
+        self.subnets.export = lambda arch, network: Exported(arch, None, b"")
+        self.target, self.actual = FAKE, actual
 
-    def latency_model(self):
-        return lambda work: work["macs"] / 1e8
-
-    def export(self, arch):
-        ms = self.actual(self.latency_model()(self.cost(arch)))
-        return Exported(arch, None, b"", Timing(ms, ms, 1, FAKE, (384, 768)))
+    def time(self, exported):
+        ms = self.actual(self.latency(self.subnets.cost(exported.arch)))
+        return Timing(ms, ms, 1)
 
 
 def choose(run, actual, budget_ms):
@@ -89,6 +84,7 @@ def test_t4_the_command_fails_without_input_and_keeps_earlier_results(bundle):
 def test_e4_timing_waits_for_completion_and_ignores_the_first_call():
     class Asynchronous(Runner):
         target, now, calls = FAKE, 0.0, 0
+        inputs = {"left": np.zeros(3)}  # noqa: RUF012
 
         def launch(self, feeds):
             self.calls += 1
@@ -97,11 +93,12 @@ def test_e4_timing_waits_for_completion_and_ignores_the_first_call():
 
         def collect(self):
             self.now = self.done_at
-            return []
+            return {}
 
     runner = Asynchronous()
-    timing = measure(runner, {"left": np.zeros((1, 3, 6, 8))}, clock=lambda: runner.now)
-    assert timing == Timing(20, 20, 40, FAKE, (6, 8))
+    timing = measure(runner, {"left": np.ones(3)}, clock=lambda: runner.now)
+    assert (timing.median_ms, timing.p95_ms) == (20, 20)
+    assert timing.runs > 100
 
 
 @pytest.mark.skipif(
@@ -114,7 +111,7 @@ def test_e8_cuda_is_never_replaced_by_the_cpu(bundle, tmp_path):
         nas3d.extract(tmp_path / "model", latency="100ms", backend="cuda")
     with pytest.raises(Nas3dError, match=message):
         nas3d.load(bundle, backend="cuda")
-    listed_but_broken = dataclasses.replace(local_target(), backend="onnxruntime-cuda")
+    listed_but_broken = dataclasses.replace(local_target("cpu"), backend="onnxruntime-cuda")
     with pytest.raises(Nas3dError, match=message):
         OnnxRunner((bundle / "model.onnx").read_bytes(), listed_but_broken)
 
@@ -123,17 +120,28 @@ def test_the_latency_model_recovers_a_devices_prices():
     rng = np.random.default_rng(0)
     prices = dict(zip(KINDS[1:], rng.random(len(KINDS)), strict=False))
     works = [dict(zip(KINDS, rng.random(len(KINDS)) * 1e6, strict=True)) for _ in range(31)]
-    probes = [{"work": w, "median_ms": sum(w[k] * p for k, p in prices.items())} for w in works]
-    assert LatencyModel(probes[1:])(works[0]) == pytest.approx(probes[0]["median_ms"])
+    times = [sum(work[kind] * price for kind, price in prices.items()) for work in works]
+    model = LatencyModel(works[1:], [{"median_ms": ms, "p95_ms": 1.2 * ms} for ms in times[1:]])
+    assert model(works[0]) == pytest.approx(times[0])
+    assert model.timing(works[0]).p95_ms == pytest.approx(1.2 * times[0])
 
 
-def test_profiles_are_cached_by_setting_and_remade_when_damaged(tmp_path, monkeypatch):
+def test_profiles_are_cached_by_setting_and_remade_when_damaged(shipped, tmp_path, monkeypatch):
     monkeypatch.setenv("NAS3D_CACHE", str(tmp_path))
-    assert cached_probes({"threads": 1}, lambda: ["first"]) == ["first"]
-    assert cached_probes({"threads": 1}, lambda: ["second"]) == ["first"]
+    subnets, times = Subnets(shipped.task, shipped.space, shipped.task.shape()), iter((1, 2, 3))
+
+    def probe(*_):
+        ms = next(times)
+        return [{"arch": shipped.space.smallest(), "median_ms": ms, "p95_ms": ms}] * 2
+
+    def predicted(threads):
+        machine = devices.ThisMachine(subnets, local_target("cpu", threads))
+        return round(machine.latency(subnets.cost(shipped.space.smallest())))
+
+    monkeypatch.setattr(devices.ThisMachine, "_probe", probe)
+    assert (predicted(1), predicted(1)) == (1, 1)
     next(tmp_path.iterdir()).write_text("{")
-    assert cached_probes({"threads": 1}, lambda: ["third"]) == ["third"]
-    assert cached_probes({"threads": 2}, lambda: ["fourth"]) == ["fourth"]
+    assert (predicted(1), predicted(2)) == (2, 3)
 
 
 def test_search_finds_the_best_subnet_of_a_known_landscape():
@@ -166,9 +174,9 @@ def test_other_budgets_and_sizes():
 
 
 def test_a_latency_budget_end_to_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(subnets_module, "PROBES", 3)
+    monkeypatch.setattr(devices, "PROBES", 3)
     monkeypatch.setattr(StereoTask, "shape", lambda *_: {"size": [64, 128], "max_disparity": 32})
-    manifest = nas3d.extract(tmp_path, latency="60s", macs="60M", **SMALL)
+    manifest = nas3d.extract(tmp_path, latency="60s", macs="60M", backend="cpu", **SMALL)
     assert 30e6 < manifest["macs"] <= 60e6
     stored = json.loads((tmp_path / "manifest.json").read_text())
     assert stored["format_version"] == 1
@@ -190,8 +198,8 @@ def test_a_latency_budget_end_to_end(tmp_path, monkeypatch):
 
 def test_a_bundle_reproduces_its_check_outputs_and_names_no_path(bundle):
     with np.load(bundle / "check.npz") as check:
-        runner = OnnxRunner((bundle / "model.onnx").read_bytes(), local_target())
-        disparity, _ = runner({"left": check["left"], "right": check["right"]})
+        runner = OnnxRunner((bundle / "model.onnx").read_bytes(), local_target("cpu"))
+        disparity = runner({"left": check["left"], "right": check["right"]})["disparity"]
         assert np.median(abs(disparity - check["disparity"])) < 1e-3
     for data in contents(bundle).values():
         assert bytes(ROOT) not in data
@@ -220,8 +228,10 @@ def test_an_arch_file_is_extracted_at_another_size(bundle, tmp_path):
 @pytest.mark.parametrize("fault", [1.0, np.nan])
 def test_a_graph_that_differs_from_pytorch_is_not_written(tmp_path, monkeypatch, fault):
     collect = OnnxRunner.collect
-    monkeypatch.setattr(OnnxRunner, "collect", lambda self: [x + fault for x in collect(self)])
-    with pytest.raises(Nas3dError, match="differs from PyTorch"):
+    monkeypatch.setattr(
+        OnnxRunner, "collect", lambda self: {n: x + fault for n, x in collect(self).items()}
+    )
+    with pytest.raises(Nas3dError, match="FP32 graph on onnxruntime-cpu is refused"):
         nas3d.extract(tmp_path / "model", arch="smallest", **SMALL)
     assert not list(tmp_path.iterdir())
 

@@ -12,7 +12,7 @@ from torch import nn
 from nas3d import Nas3dError
 from nas3d.cost.workload import WorkCounter
 from nas3d.export.onnx_graph import export_onnx
-from nas3d.runtime.runner import OnnxRunner, local_target
+from nas3d.runtime.backends import local_target, open_runner
 from nas3d.space import Cat, Choice, Conv, Norm, OneOf, Prefix, Repeat, Space, conv_norm
 
 
@@ -77,7 +77,7 @@ def test_any_subnet_equals_its_supernet_path_and_its_graph(rank, data):
     with torch.no_grad():
         expected = space.bind(arch)(x)
         torch.testing.assert_close(subnet(x), expected, atol=1e-4, rtol=0)
-    (found,) = OnnxRunner(model, local_target())({"x": x.numpy()})
+    (found,) = open_runner(model, local_target("cpu"))({"x": x.numpy()}).values()
     np.testing.assert_allclose(found, expected.numpy(), atol=1e-4)
     assert [entry.version for entry in onnx.load_from_string(model).opset_import] == [17]
 

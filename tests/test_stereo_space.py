@@ -2,22 +2,16 @@
 
 import numpy as np
 import onnx
-import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from nas3d.export.onnx_graph import export_onnx
-from nas3d.runtime.runner import OnnxRunner, local_target
+from nas3d.runtime.backends import local_target, open_runner
+from nas3d.runtime.parity import require_parity
 from nas3d.search_spaces.stereo_ops import Estimate, correlate
 from nas3d.tasks.stereo_data import check_batch
 from nas3d.tasks.stereo_loss import stereo_loss
-from nas3d.train.finished import TrainedRun
-
-
-@pytest.fixture(scope="module")
-def shipped():
-    return TrainedRun.open()
 
 
 @settings(max_examples=40)
@@ -45,12 +39,17 @@ def test_any_subnet_equals_its_path_and_its_graph_at_any_size(shipped, seed, siz
     inputs = task.check_inputs(shape)
     subnet = task.graph(task.subnet(space, arch, [batch]), shape)
     with torch.no_grad():
-        path = [t.numpy() for t in task.graph(space.bind(arch), shape)(*inputs.values())]
-        extracted = [t.numpy() for t in subnet(*inputs.values())]
-    model = export_onnx(subnet, inputs, task.outputs)
-    graph = OnnxRunner(model, local_target())({name: t.numpy() for name, t in inputs.items()})
-    assert task.disagreement(extracted, path) < 1
-    assert task.disagreement(graph, path) < 1
+        path, extracted = (
+            {name: t.numpy() for name, t in zip(task.outputs, net(*inputs.values()), strict=True)}
+            for net in (task.graph(space.bind(arch), shape), subnet)
+        )
+    model, feeds = (
+        export_onnx(subnet, inputs, task.outputs),
+        {n: t.numpy() for n, t in inputs.items()},
+    )
+    graphs = [open_runner(model, local_target(name))(feeds) for name in ("cpu", "torch-cpu")]
+    for found in (extracted, *graphs):
+        assert require_parity(found, path, task.tolerances(path, "fp32"), "it")["disparity"] < 0.01
 
     proto = onnx.load_from_string(model)
     onnx.checker.check_model(proto)

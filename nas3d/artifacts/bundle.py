@@ -7,7 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nas3d.artifacts.files import checksum, new_results, read_json, write_atomically, write_json
+import numpy as np
+
+from nas3d.artifacts.files import (
+    checksum,
+    new_results,
+    read_arrays,
+    read_json,
+    write_atomically,
+    write_json,
+)
 from nas3d.errors import Nas3dError
 
 MANIFEST = "manifest.json"
@@ -15,8 +24,9 @@ MODEL = "model.onnx"
 WEIGHTS = "weights.safetensors"
 ARCH = "arch.json"
 CHECK = "check.npz"
+ENGINE, ENGINE_RECORD = "model.engine", "engine.json"
 FILES = (MODEL, WEIGHTS, ARCH, CHECK, MANIFEST)
-_SECTIONS = ("space", "preprocessing", "validation", "latency", "seen", "checksums")
+_SECTIONS = ("space", "preprocessing", "validation", "tolerances", "latency", "seen", "checksums")
 
 
 def write_bundle(
@@ -55,3 +65,10 @@ class Bundle:
                     f"{file} is damaged: its checksum does not match. Copy the bundle again"
                 )
         return cls(folder, manifest)
+
+    def check(self) -> dict[str, np.ndarray]:
+        """Synthetic inputs, and the outputs that float32 PyTorch gave for them."""
+        return read_arrays(self.folder / CHECK)
+
+    def restate(self, latency: dict[str, Any]) -> None:
+        write_json(self.folder / MANIFEST, self.manifest | {"latency": latency}, sealed=True)

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import json
 import os
 import re
 import shutil
 import uuid
+import zipfile
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from nas3d.errors import Nas3dError
 
@@ -53,9 +58,12 @@ def new_results(folder: Path, names: Sequence[str], overwrite: bool | None) -> I
         check_free(folder, names, overwrite)
         if not folder.exists():
             draft.rename(folder)
+            return
         for name in names:
             if (draft / name).exists():
                 (draft / name).replace(folder / name)
+            elif (folder / name).is_file():  # it belongs to the result that is replaced
+                (folder / name).unlink()
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -80,13 +88,17 @@ def _draft_beside(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
-def write_json(
-    path: Path, content: dict[str, Any], indent: int | None = 1, sealed: bool = False
-) -> None:
+def json_bytes(content: dict[str, Any], sealed: bool = False, indent: int | None = 1) -> bytes:
     """A `sealed` file holds a checksum of its own content."""
     seal = {"seal": _seal(content)} if sealed else {}
     text = json.dumps({"format_version": FORMAT_VERSION, **content, **seal}, indent=indent)
-    write_atomically(path, f"{text}\n".encode())
+    return f"{text}\n".encode()
+
+
+def write_json(
+    path: Path, content: dict[str, Any], sealed: bool = False, indent: int | None = 1
+) -> None:
+    write_atomically(path, json_bytes(content, sealed, indent))
 
 
 def read_json(path: Path, fields: Mapping[str, type], sealed: bool = False) -> dict[str, Any]:
@@ -112,6 +124,20 @@ def read_json(path: Path, fields: Mapping[str, type], sealed: bool = False) -> d
 
 def _seal(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def array_bytes(arrays: Mapping[str, Any]) -> bytes:
+    file = io.BytesIO()
+    np.savez_compressed(file, **arrays)
+    return file.getvalue()
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            return dict(archive)
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise Nas3dError(f"{path} is damaged: {error}") from error
 
 
 def checksum(path: Path) -> str:

@@ -1,42 +1,52 @@
-"""A profile: timed probe subnets of one space on one device. Extraction caches one per user."""
+"""A profile, which holds some subnets' times on one device, and the probes that make one."""
 
 from __future__ import annotations
 
-import hashlib
-import json
-import logging
-import os
-from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
-from nas3d.artifacts.files import read_json, write_json
+from nas3d.artifacts.files import checksum, json_bytes, read_json
 from nas3d.errors import Nas3dError
 
-log = logging.getLogger("nas3d")
+PROBE_INDEX = "probes.json"
+PROBE_GRAPHS = "graphs"
+PROBE_INPUTS = "inputs.npz"
+TRTEXEC_SCRIPT = "trtexec.sh"
+PROBE_FILES = (PROBE_GRAPHS, PROBE_INPUTS, TRTEXEC_SCRIPT, PROBE_INDEX)
 
 
 class Probe(TypedDict):
-    work: dict[str, float]
+    arch: dict[str, Any]
     median_ms: float
+    p95_ms: float
 
 
-def cache_folder() -> Path:
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("NAS3D_CACHE") or root / "nas3d")
+@dataclass(frozen=True)
+class Profile:
+    space: dict[str, str]
+    shape: dict[str, Any]
+    target: dict[str, Any]
+    """`backend`, `device`, `precision` and `threads`."""
+    conditions: dict[str, Any]
+    """`power_mode` and `versions`."""
+    probes: list[Probe]
+
+    def to_bytes(self) -> bytes:
+        return json_bytes(asdict(self), sealed=True)
+
+    @classmethod
+    def load(cls, path: Path) -> Profile:
+        fields = dict.fromkeys(("space", "shape", "target", "conditions"), dict) | {"probes": list}
+        content = read_json(path, fields, sealed=True)
+        return cls(*(content[name] for name in fields))
 
 
-def cached_probes(setting: dict[str, Any], measure: Callable[[], list[Probe]]) -> list[Probe]:
-    """The probes stored for `setting`, which names all that decides a time; else new ones."""
-    key = hashlib.sha256(json.dumps(setting, sort_keys=True).encode()).hexdigest()[:16]
-    path = cache_folder() / f"profile-{key}.json"
-    try:
-        return read_json(path, {"probes": list}, sealed=True)["probes"]
-    except (OSError, Nas3dError):
-        probes = measure()
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_json(path, setting | {"probes": probes}, sealed=True)
-    except OSError as error:
-        log.warning("the profile is not kept for next time (%s); set NAS3D_CACHE", error)
-    return probes
+def read_probes(folder: Path) -> dict[str, Any]:
+    """The `space`, `shape`, `precision` and `graphs` of a folder of probes that is whole."""
+    fields = {"space": dict, "shape": dict, "precision": str, "graphs": list}
+    index = read_json(folder / PROBE_INDEX, fields, sealed=True)
+    for graph in index["graphs"]:
+        if checksum(path := folder / PROBE_GRAPHS / graph["file"]) != graph["checksum"]:
+            raise Nas3dError(f"{path} is damaged: its checksum does not match. Copy it again")
+    return index

@@ -6,8 +6,12 @@ from typing import Any
 
 from tqdm import tqdm
 
+_BAR = "{desc} {bar:20} {n}/{total}, {elapsed} spent, {remaining} left{postfix}"
 
-def progress(title: str, total: int, done: int = 0, items: Iterable[Any] | None = None) -> tqdm:
+
+def progress(
+    title: str, total: int | None, done: int = 0, items: Iterable[Any] | None = None
+) -> tqdm:
     """A bar on a terminal; a line every half minute in a log."""
     return tqdm(
         items,
@@ -17,5 +21,5 @@ def progress(title: str, total: int, done: int = 0, items: Iterable[Any] | None 
         smoothing=0.02,
         mininterval=0.2 if sys.stderr.isatty() else 30,
         maxinterval=60,
-        bar_format="{desc} {bar:20} {n}/{total}, {elapsed} spent, {remaining} left{postfix}",
+        bar_format=_BAR if total else "{desc} {n}, {elapsed} spent",
     )

@@ -16,9 +16,9 @@ from nas3d.artifacts.files import check_free
 from nas3d.datasets.bundled import motorcycle
 from nas3d.datasets.phantoms import phantom
 from nas3d.errors import needing_train_extra
+from nas3d.runtime.prediction import OUTPUTS
 from nas3d.runtime.scan_files import write_map
 from nas3d.runtime.sgbm import Sgbm
-from nas3d.runtime.stereo import FILES
 from nas3d.runtime.stereo_metrics import disparity_errors
 from nas3d.runtime.timing import time_in_turn
 
@@ -29,7 +29,7 @@ def run_demo(out: Path | None, latency: str, ct_minutes: float) -> dict[str, Any
     if out is None:
         names = (Path(f"demo-{n}" if n > 1 else "demo") for n in itertools.count(1))
         out = next(name for name in names if not name.exists())
-    check_free(out, ("bundle", "ct", *FILES), overwrite=None)
+    check_free(out, ("bundle", "ct", *OUTPUTS.values()), overwrite=None)
     result = {"out": str(out)} | _stereo(out, latency)
     return result | ({"ct": _ct(out / "ct", ct_minutes)} if ct_minutes else {})
 
@@ -46,8 +46,8 @@ def _ct(out: Path, minutes: float) -> dict[str, Any]:
 def _stereo(out: Path, latency: str) -> dict[str, Any]:
     with needing_train_extra("demo"):
         left, right, truth, _ = motorcycle()
-    nas3d.extract(out / "bundle", latency=latency, size=truth.shape)
-    model, sgbm = nas3d.load(out / "bundle"), Sgbm()
+    nas3d.extract(out / "bundle", latency=latency, size=truth.shape, backend="cpu")
+    model, sgbm = nas3d.load(out / "bundle", "cpu", check=False), Sgbm()
     prediction = model(left, right)
     prediction.save(out)
     cv2.setNumThreads(model.target.threads)
@@ -58,7 +58,7 @@ def _stereo(out: Path, latency: str) -> dict[str, Any]:
         "sgbm": partial(sgbm.matcher.compute, left, right),
     }
     rows = {
-        name: disparity_errors(maps[name], truth) | times
+        name: disparity_errors(maps[name], truth) | asdict(times)
         for name, times in time_in_turn(calls, rounds=15).items()
     }
     return {"size": truth.shape} | asdict(model.target) | rows

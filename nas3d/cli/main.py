@@ -1,36 +1,33 @@
 """The commands. Each parses its arguments and calls one verb, which it imports only then."""
 
-import json
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import nas3d
-from nas3d.cli import summaries
-from nas3d.errors import Nas3dError
-
-app = typer.Typer(
-    help="Neural architecture search for stereo and 3D vision.",
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+from nas3d.cli import device_commands, summaries  # noqa: F401 - it adds its commands
+from nas3d.cli.options import (
+    Backend,
+    BundlePath,
+    Calib,
+    Check,
+    From,
+    Json,
+    Labels,
+    MaxDisparity,
+    Overwrite,
+    Resized,
+    Size,
+    Space,
+    Threads,
+    app,
+    option,
+    show,
 )
-
-
-def _option(text: str, *names: str, **settings: Any) -> Any:
-    return typer.Option(*names, help=text, **settings)
-
-
-Json = Annotated[bool, _option("Print one JSON object.", "--json")]
-Overwrite = Annotated[bool, _option("Replace an earlier result in --out.", "--overwrite")]
-BundlePath = Annotated[Path, typer.Argument(help="A folder made by extract.")]
-Backend = Annotated[str | None, _option("cpu or cuda. Default: as the bundle was timed.")]
-Threads = Annotated[int | None, _option("CPU threads. Default: as the bundle was timed.")]
-Labels = Annotated[Path | None, _option("CT: a CSV or Excel sheet with patient, path and label.")]
-Space = Annotated[str | None, _option("FILE.py:ClassName: where your own space is.")]
+from nas3d.errors import Nas3dError
 
 
 def _version(asked: bool) -> None:
@@ -41,29 +38,29 @@ def _version(asked: bool) -> None:
 
 @app.callback()
 def _root(
-    _: Annotated[bool, _option("Print the version.", "--version", callback=_version)] = False,
+    _: Annotated[bool, option("Print the version.", "--version", callback=_version)] = False,
 ) -> None:
     pass
 
 
 @app.command(epilog="Example: nas3d demo")
 def demo(
-    out: Annotated[Path | None, _option("Default: the first free of demo, demo-2, ...")] = None,
-    latency: Annotated[str, _option("The stereo network's budget.")] = "100ms",
-    ct_minutes: Annotated[float, _option("The CT search's time; 0 skips it.")] = 1.5,
+    out: Annotated[Path | None, option("Default: the first free of demo, demo-2, ...")] = None,
+    latency: Annotated[str, option("The stereo network's budget.")] = "100ms",
+    ct_minutes: Annotated[float, option("The CT search's time; 0 skips it.")] = 1.5,
     as_json: Json = False,
 ) -> None:
     """Both main jobs: stereo on a real pair beside SGBM, and CT on synthetic phantoms."""
     from nas3d.cli.demo import run_demo
 
     result = run_demo(out, latency, ct_minutes)
-    typer.echo(json.dumps(result) if as_json else summaries.demo(result))
+    show(result, as_json, summaries.demo)
 
 
 @app.command(epilog="Example: nas3d search stereo data=pairs minutes=20 --out runs/mine")
 def search(
     config: Annotated[str, typer.Argument(help="A YAML file, or a shipped name: stereo, ct, ...")],
-    out: Annotated[Path, _option("The run's folder.")],
+    out: Annotated[Path, option("The run's folder.")],
     settings: Annotated[list[str] | None, typer.Argument(help="key=value, over CONFIG's.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -74,28 +71,31 @@ def search(
     if "out" in overrides:
         raise Nas3dError("'out' is not a config key: use --out")
     result = nas3d.search(config, out, **overrides)
-    typer.echo(json.dumps(result) if as_json else summaries.search(result))
+    show(result, as_json, summaries.search)
 
 
 @app.command(epilog="Example: nas3d extract --latency 100ms --size 480x640 --out model")
 def extract(
-    out: Annotated[Path, _option("The bundle's folder.")],
-    run: Annotated[Path | None, _option("A run. Default: the shipped supernet.", "--from")] = None,
-    latency: Annotated[str | None, _option("Limit on the 95th percentile, such as 100ms.")] = None,
-    fps: Annotated[str | None, _option("The same limit, as a frame rate.")] = None,
-    macs: Annotated[str | None, _option("Limit on multiply-adds, such as 2G.")] = None,
-    params: Annotated[str | None, _option("Limit on parameters, such as 300k.")] = None,
-    arch: Annotated[str | None, _option("No search: smallest, largest or an arch.json.")] = None,
-    size: Annotated[str | None, _option("HEIGHTxWIDTH of the views. Default: 384x768.")] = None,
-    max_disparity: Annotated[int | None, _option("In pixels. Default: 192.")] = None,
-    backend: Annotated[str, _option("cpu or cuda, through ONNX Runtime.")] = "cpu",
-    threads: Annotated[int, _option("CPU threads that the network will have.")] = 1,
+    out: Annotated[Path, option("The bundle's folder.")],
+    run: From = None,
+    latency: Annotated[str | None, option("Limit on the 95th percentile, such as 100ms.")] = None,
+    fps: Annotated[str | None, option("The same limit, as a frame rate.")] = None,
+    macs: Annotated[str | None, option("Limit on multiply-adds, such as 2G.")] = None,
+    params: Annotated[str | None, option("Limit on parameters, such as 300k.")] = None,
+    arch: Annotated[str | None, option("No search: smallest, largest or an arch.json.")] = None,
+    size: Size = None,
+    max_disparity: MaxDisparity = None,
+    backend: Backend = None,
+    threads: Threads = None,
+    precision: Annotated[str | None, option("fp32 (the default), fp16 or int8.")] = None,
+    profile: Annotated[Path | None, option("Extract for the device that made this file.")] = None,
+    data: Annotated[Path | None, option("Pairs or scans that calibrate int8.")] = None,
     space: Space = None,
-    seed: Annotated[int, _option("Of the evolutionary search.", min=0)] = 0,
+    seed: Annotated[int, option("Of the evolutionary search.", min=0)] = 0,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
-    """Write the most accurate network that fits a budget on this machine."""
+    """Write the most accurate network that fits a budget, here or on a profiled device."""
     manifest = nas3d.extract(
         out,
         run=run,
@@ -108,30 +108,62 @@ def extract(
         max_disparity=max_disparity,
         backend=backend,
         threads=threads,
+        precision=precision,
+        profile=profile,
+        data=data,
         space=space,
         seed=seed,
         overwrite=overwrite,
     )
     result = {"bundle": str(out)} | {key: manifest[key] for key in manifest if key != "seen"}
-    typer.echo(json.dumps(result) if as_json else summaries.extract(result))
+    show(result, as_json, summaries.extract)
 
 
 @app.command(
-    epilog="Examples: nas3d predict model left.png right.png --out result; "
+    epilog="Examples: nas3d predict model left.png right.png --calib calib.txt --out result; "
     "nas3d predict run/bundle a.nii.gz dicom_folder --out predictions.csv"
 )
 def predict(
     bundle: BundlePath,
-    inputs: Annotated[list[str], typer.Argument(help="The left and right views, or CT scans.")],
-    out: Annotated[Path, _option("Stereo: a folder. CT: a CSV file.")],
+    inputs: Annotated[
+        list[str],
+        typer.Argument(
+            help="CT scans. Or images, folders, videos or cameras (camera:0): "
+            "left and right, or one side by side."
+        ),
+    ],
+    out: Annotated[Path, option("Stereo: a folder. CT: a CSV file.")],
+    calib: Calib = None,
+    focal: Annotated[str | None, option("In pixels. With --baseline, in place of --calib.")] = None,
+    baseline: Annotated[str | None, option("With its unit, such as 12cm.")] = None,
+    resized: Resized = False,
+    rectified: Annotated[bool, option("The views are rectified already.", "--rectified")] = False,
+    check: Check = True,
+    min_confidence: Annotated[float | None, option("For the cloud. Default: 0.8.")] = None,
+    write: Annotated[str | None, option("Only these, such as depth,confidence.")] = None,
+    frames: Annotated[int | None, option("Stop after this many.", min=1)] = None,
     backend: Backend = None,
     threads: Threads = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
-    """Compute a rectified pair's disparity, or scans' class probabilities."""
-    result = nas3d.load(bundle, backend, threads).predict_files(inputs, out, overwrite)
-    typer.echo(json.dumps(result) if as_json else f"Wrote {result['out']}")
+    """Compute disparity, depth and a point cloud, or scans' class probabilities."""
+    model = nas3d.load(
+        bundle,
+        backend,
+        threads,
+        calib=calib,
+        focal=focal,
+        baseline=baseline,
+        resized=resized,
+        rectified=rectified,
+        check=check,
+        min_confidence=min_confidence,
+    )
+    outputs = write.lower().replace(",", " ").split() if write else None
+    stereo = {"outputs": outputs, "limit": frames} if model.manifest["task"] == "stereo" else {}
+    result = model.predict_files(inputs, out, overwrite, **stereo)
+    show(result, as_json, summaries.predict)
     if failed := [row["error"] for row in result.get("rows", []) if "error" in row]:
         raise Nas3dError(f"{len(failed)} of {len(inputs)} scans have no prediction: {failed[0]}")
 
@@ -139,7 +171,7 @@ def predict(
 @app.command(epilog="Example: nas3d evaluate model --data kitti2015")
 def evaluate(
     bundle: BundlePath,
-    data: Annotated[Path, _option("Stereo pairs with truth, or labelled scans.")],
+    data: Annotated[Path, option("Stereo pairs with truth, or labelled scans.")],
     labels: Labels = None,
     backend: Backend = None,
     threads: Threads = None,
@@ -147,30 +179,30 @@ def evaluate(
 ) -> None:
     """Measure a bundle on labelled data, less what it was trained or chosen on."""
     result = nas3d.evaluate(bundle, data, labels, backend=backend, threads=threads)
-    typer.echo(json.dumps(result) if as_json else summaries.evaluate(result))
+    show(result, as_json, summaries.evaluate)
 
 
 @app.command(epilog="Example: nas3d cohort scans --labels labels.xlsx --out my_cohort")
 def cohort(
     data: Annotated[Path, typer.Argument(help="A folder of scans, or a MedMNIST npz file.")],
-    out: Annotated[Path, _option("The cohort's folder.")],
+    out: Annotated[Path, option("The cohort's folder.")],
     labels: Labels = None,
-    window: Annotated[tuple[float, float] | None, _option("LOW HIGH. Default: fitted.")] = None,
+    window: Annotated[tuple[float, float] | None, option("LOW HIGH. Default: fitted.")] = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Check CT scans, account for every file, and freeze splits by patient."""
     result = nas3d.cohort(data, out, labels, window=window, overwrite=overwrite)
-    typer.echo(json.dumps(result) if as_json else summaries.cohort(result, out))
+    show(result, as_json, lambda result: summaries.cohort(result, out))
 
 
 @app.command(epilog="Example: nas3d cam run/bundle scan.nii.gz --out maps")
 def cam(
     bundle: BundlePath,
     scan: Annotated[str, typer.Argument(help="A scan's file or folder.")],
-    out: Annotated[Path, _option("A folder for cam.nii.gz and the pictures.")],
-    target: Annotated[str | None, _option("Default: the predicted class.", "--class")] = None,
-    layer: Annotated[str | None, _option("Grad-CAM at this layer; '?' lists them.")] = None,
+    out: Annotated[Path, option("A folder for cam.nii.gz and the pictures.")],
+    target: Annotated[str | None, option("Default: the predicted class.", "--class")] = None,
+    layer: Annotated[str | None, option("Grad-CAM at this layer; '?' lists them.")] = None,
     space: Space = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
@@ -179,7 +211,7 @@ def cam(
     result = nas3d.cam(
         bundle, scan, out, target=target, layer=layer, space=space, overwrite=overwrite
     )
-    typer.echo(json.dumps(result) if as_json else summaries.cam(result))
+    show(result, as_json, summaries.cam)
 
 
 def main(command: str | None = None) -> None:

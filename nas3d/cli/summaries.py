@@ -74,17 +74,67 @@ def search(result: Result) -> str:
     return "\n".join(lines)
 
 
-def extract(result: Result) -> str:
-    latency = result["latency"]
-    return "\n".join(
-        [
-            f"{result['bundle']}: {result['params']:,} parameters, {result['macs'] / 1e9:.2f} GMAC",
-            f"Latency at {'x'.join(map(str, latency['size']))}: median {latency['median_ms']:.1f} "
-            f"ms, 95th percentile {latency['p95_ms']:.1f} ms ({_target(latency)})",
-            f"Validation: {_brief(result['validation'])}",
-            *_synthetic(result),
-        ]
+def _latency(latency: Result) -> str:
+    return (
+        f"{'Latency' if latency['measured'] else 'Predicted latency'} at "
+        f"{'x'.join(map(str, latency['size']))}: median {latency['median_ms']:.1f} ms, "
+        f"95th percentile {latency['p95_ms']:.1f} ms ({_target(latency)})"
     )
+
+
+def extract(result: Result) -> str:
+    lines = [
+        f"{result['bundle']}: {result['params']:,} parameters, {result['macs'] / 1e9:.2f} GMAC",
+        _latency(result["latency"]),
+        f"Validation in float32: {_brief(result['validation'])}",
+    ]
+    if not result["latency"]["measured"]:
+        lines.append(f"On the device, `nas3d profile {result['bundle']}` measures it.")
+    return "\n".join([*lines, *_synthetic(result)])
+
+
+def predict(result: Result) -> str:
+    count = f", {result['frames']} frames" if result.get("frames", 1) > 1 else ""
+    return f"Wrote {result['out']}{count}\nRun on {_target(result['ran_on'])}"
+
+
+def probes(result: Result) -> str:
+    return (
+        f"{result['out']}: {result['probes']} probes. Copy them to the device, and run there\n"
+        f"  nas3d profile {result['out']} --out device.json\n"
+        f"or, where its Python is older than 3.10, sh {Path(result['out'], 'trtexec.sh')}"
+    )
+
+
+def profile(result: Result) -> str:
+    mode = f", power mode {result['power_mode']}" if result["power_mode"] else ""
+    return (
+        f"{result['out']}: {result['probes']} probes took {result['fastest_ms']:.1f} to "
+        f"{result['slowest_ms']:.1f} ms ({_target(result)}{mode})\n"
+        f"Next: nas3d extract --profile {result['out']} --latency ..."
+    )
+
+
+def timed_bundle(result: Result) -> str:
+    lines = [f"Stated: {_latency(result['stated'])}", f"Now:    {_latency(result['latency'])}"]
+    if "engine" in result:
+        off_by = ", ".join(f"{name} {value:.2g}" for name, value in result["off_by"].items())
+        lines.insert(0, f"{result['engine']} agrees with float32 within: {off_by}")
+    return "\n".join(lines)
+
+
+def doctor(result: Result) -> str:
+    facts = {
+        key: result[key] for key in ("python", "processor", "gpu", "jetson_linux", "power_mode")
+    }
+    lines = [f"{key.replace('_', ' '):18}{value}" for key, value in facts.items() if value]
+    for name, state in (result["backends"] | {"search, extract": result["training"]}).items():
+        if state["ready"]:
+            note = "ready" + (", and the default" if name == result["default_backend"] else "")
+        else:
+            note = state["reason"] + (f". Run: {state['command']}" if state["command"] else "")
+        lines.append(f"{name:18}{note}")
+    return "\n".join(lines)
 
 
 def evaluate(result: Result) -> str:

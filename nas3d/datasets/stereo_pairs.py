@@ -48,15 +48,19 @@ class PairFiles:
     """Pairs that show the same things share it."""
     left: Path
     right: Path
-    truth: Path
+    truth: Path | None
     scale: float | None = None
     """Stored values per pixel of disparity; 0 for Middlebury's sizes, which each have their own."""
     right_truth: Path | None = None
     mask: Path | None = None
     """Marks what both cameras see: 255 in 8 bits, or not 0 in 16."""
 
+    def views(self) -> tuple[np.ndarray, np.ndarray]:
+        return read_views(self.left, self.right)
+
     def read(self) -> Pair:
-        left, right = read_views(self.left, self.right)
+        assert self.truth
+        left, right = self.views()
         scale = self.scale if self.scale != 0 else _middlebury_scale(self.left, left.shape[1])
 
         def sized(file: Path, values: np.ndarray) -> np.ndarray:
@@ -82,8 +86,8 @@ def _middlebury_scale(left: Path, width: int) -> float:
     return 8 if width < 445 else max(1, round(1800 / width))  # 2001; 2003
 
 
-def find_pairs(root: Path) -> list[PairFiles]:
-    """Every pair with truth in or below `root`, in the order of their paths."""
+def find_pairs(root: Path, truth: bool = True) -> list[PairFiles]:
+    """The pairs in or below `root`, in the order of their paths. `truth` keeps those with it."""
     if not root.is_dir():
         raise Nas3dError(f"{root} is not a folder")
     pairs: list[PairFiles] = []
@@ -91,10 +95,12 @@ def find_pairs(root: Path) -> list[PairFiles]:
         folder = Path(here)
         entries = _by_stem(folder)
         found = [*_folder_pairs(folder, entries), *_middlebury_pairs(folder, entries)]
-        pairs += found
+        pairs += [pair for pair in found if pair.truth or not truth]
         folders[:] = [] if found else sorted(name for name in folders if name[0] != ".")
     if not pairs:
-        raise Nas3dError(f"{root} holds no stereo pairs with truth. Expected {_LAYOUTS}")
+        raise Nas3dError(
+            f"{root} holds no stereo pairs{' with truth' * truth}. Expected {_LAYOUTS}"
+        )
     return pairs
 
 
@@ -118,23 +124,23 @@ def _folder_pairs(folder: Path, entries: dict[str, Path]) -> Iterator[PairFiles]
     left = _first(entries, "left", "image_2", "colored_0", "image_0")
     right = _first(entries, "right", "image_3", "colored_1", "image_1")
     truth = _first(entries, "disparity", "disp", "disp_occ_0", "disp_occ", "disp_noc_0", "disp_noc")
-    if not (left and right and truth):
+    if not (left and right):
         return
     kitti = left.name.lower() != "left"
-    lefts, rights, truths = map(_by_stem, (left, right, truth))
+    lefts, rights, truths = (_by_stem(part) if part else {} for part in (left, right, truth))
     visible = _first(entries, "disp_noc_0", "disp_noc")
     masks = _by_stem(visible) if visible and visible != truth else {}
     # KITTI also has each next frame, without truth.
-    names = sorted(truths if kitti else {*lefts, *rights, *truths}, key=naturally)
+    names = sorted(truths if kitti and truth else {*lefts, *rights, *truths}, key=naturally)
     for source, files in ((left, lefts), (right, rights), (truth, truths)):
-        if missing := [name for name in names if name not in files]:
+        if source and (missing := [name for name in names if name not in files]):
             raise Nas3dError(
                 f"{source} has no file for {len(missing)} of {len(names)} pairs "
-                f"({', '.join(missing[:5])}): a pair's three files must share their name"
+                f"({', '.join(missing[:5])}): a pair's files must share their name"
             )
     for name in names:
         yield PairFiles(
-            str(folder / name), lefts[name], rights[name], truths[name], mask=masks.get(name)
+            str(folder / name), lefts[name], rights[name], truths.get(name), mask=masks.get(name)
         )
 
 
@@ -142,7 +148,8 @@ def _middlebury_pairs(folder: Path, entries: dict[str, Path]) -> Iterator[PairFi
     # Cloth1 and Cloth2, or Motorcycle, MotorcycleE and Motorcycle-perfect, are one scene.
     name = re.sub(r"(-(im)?perfect|\d+|(?<=[a-z])[ELP])$", "", folder.resolve().name) or folder.name
     scene = name.lower()
-    if "im0" in entries and "im1" in entries and (truth := _first(entries, "disp0gt", "disp0")):
+    if "im0" in entries and "im1" in entries and "im6" not in entries:
+        truth = _first(entries, "disp0gt", "disp0")
         right_truth, mask = _first(entries, "disp1gt", "disp1"), entries.get("mask0nocc")
         yield PairFiles(scene, entries["im0"], entries["im1"], truth, None, right_truth, mask)
     if {"scene1.row3.col3", "scene1.row3.col4", "truedisp.row3.col3"} <= set(entries):  # Tsukuba
@@ -152,9 +159,9 @@ def _middlebury_pairs(folder: Path, entries: dict[str, Path]) -> Iterator[PairFi
         views = entries
         if image == "view" and "view1" not in entries and "illum1" in entries:
             views = _by_stem(_by_stem(entries["illum1"]).get("exp1", folder))
-        if {f"{image}{a}", f"{image}{b}"} <= set(views) and f"disp{a}" in entries:
+        if {f"{image}{a}", f"{image}{b}"} <= set(views):
             left, right = views[f"{image}{a}"], views[f"{image}{b}"]
-            yield PairFiles(scene, left, right, entries[f"disp{a}"], 0, entries.get(f"disp{b}"))
+            yield PairFiles(scene, left, right, entries.get(f"disp{a}"), 0, entries.get(f"disp{b}"))
 
 
 def split_by_scene(

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import io
 import logging
 import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from nas3d import __version__
 from nas3d.artifacts import bundle
-from nas3d.artifacts.files import check_free, read_json
+from nas3d.artifacts.files import array_bytes, check_free, read_json
+from nas3d.artifacts.profile import Profile
 from nas3d.artifacts.run import SHIPPED_RUN, Record, locked, read_scores
 from nas3d.errors import Nas3dError
 from nas3d.export.tensors import tensor_bytes
 from nas3d.extraction.accuracy import AccuracyModel
 from nas3d.extraction.budget import Amount, Budget
-from nas3d.extraction.selection import excess, require_fit, select
-from nas3d.extraction.subnets import Exported, Subnets
-from nas3d.runtime.runner import local_target
+from nas3d.extraction.devices import Device, Elsewhere, ThisMachine
+from nas3d.extraction.selection import Candidate, excess, require_fit, select, timed
+from nas3d.extraction.subnets import Subnets
+from nas3d.runtime.backends import CPU, local_target, precision_named
 from nas3d.search_spaces import check_space
 from nas3d.space import Arch, Space
 from nas3d.tasks.task import Size
@@ -41,8 +40,11 @@ def extract(
     arch: str | Path | Arch | None = None,
     size: Size = None,
     max_disparity: int | None = None,
-    backend: str = "cpu",
-    threads: int = 1,
+    backend: str | None = None,
+    threads: int | None = None,
+    precision: str | None = None,
+    profile: str | Path | None = None,
+    data: str | Path | None = None,
     space: str | None = None,
     seed: int = 0,
     overwrite: bool = False,
@@ -51,37 +53,60 @@ def extract(
 
     Without `run`, the shipped stereo supernet serves. A plain number for `latency` is in
     milliseconds. `arch` skips the search: "smallest", "largest", an `arch.json` or a dict.
+    With a `profile`, the budget is for the device that made it. `data` calibrates INT8.
     """
     budget = Budget.parse(latency, fps, macs, params)
     if arch is None and budget == Budget():
         raise Nas3dError("give a budget, such as --latency 100ms, or an architecture with --arch")
-    target = local_target(backend, threads)
     check_free(Path(out), bundle.FILES, overwrite)
+    if profile is None:
+        target = local_target(backend, 1 if threads is None else threads, precision or "fp32")
+        precision = target.precision
+    elif backend is not None or threads is not None:
+        raise Nas3dError(f"{profile} fixes the backend and threads: omit --backend and --threads")
+    else:
+        remote = Profile.load(Path(profile))
+        precision = precision_named(precision or remote.target["precision"])
+
     trained = TrainedRun.open(SHIPPED_RUN if run is None else Path(run), space)
-    task = trained.task
-    subnets = Subnets(task, trained.space, task.shape(size, max_disparity), target)
-    if arch is not None:
-        chosen = subnets.export(_named_arch(trained.space, arch))
-        require_fit(subnets, chosen, budget, "this architecture")
+    task, folder = trained.task, None if data is None else Path(data)
+    if folder and not task.replace_lost_data(folder) and precision != "int8":
+        raise Nas3dError("--data only calibrates --precision int8; `nas3d adapt` trains on data")
+    if profile is not None and "max_disparity" in remote.shape:
+        size = remote.shape["size"] if size is None else size
+        max_disparity = remote.shape["max_disparity"] if max_disparity is None else max_disparity
+    subnets = Subnets(task, trained.space, task.shape(size, max_disparity), precision, folder)
+    device: Device = (
+        ThisMachine(subnets, target)
+        if profile is None
+        else Elsewhere(subnets, remote, Path(profile))
+    )
+    if device.target.backend == CPU and precision != "fp32":
+        log.warning("%s saves time on a GPU; on a CPU it is slower than fp32", precision)
+
+    wanted = None if arch is None else _named_arch(trained.space, arch)
+    if wanted is not None:
+        chosen = timed(device, wanted)
+        require_fit(device, chosen, budget, "this architecture")
     if trained.config.strategy != "elastic":
-        chosen = _retrained(trained, subnets, budget, seed, None if arch is None else chosen.arch)
-    elif arch is None:
+        chosen = _retrained(trained, device, budget, seed, wanted)
+    elif wanted is None:
         error = AccuracyModel(trained.space, read_scores(trained.folder), task.objective)
-        chosen = select(subnets, error, budget, seed)
-    return write_subnet(Path(out), subnets, chosen, trained.record, budget, overwrite)
+        chosen = select(device, error, budget, seed)
+    return write_subnet(Path(out), device, chosen, trained.record, budget, overwrite)
 
 
 def _retrained(
-    trained: TrainedRun, subnets: Subnets, budget: Budget, seed: int, wanted: Arch | None
-) -> Exported:
+    trained: TrainedRun, device: Device, budget: Budget, seed: int, wanted: Arch | None
+) -> Candidate:
     """A Gumbel run's best network that fits, or else the likeliest that does, trained now."""
     phases, space = trained.phases, trained.space
     known = phases.retrained()
     if wanted is None:
         for arch in known:
-            exported = subnets.export(arch, phases.retrain(space, arch))
-            if not excess(subnets, exported, budget, "it"):
-                return exported
+            candidate = timed(device, arch, phases.retrain(space, arch))
+            if not excess(device, candidate, budget, "it"):
+                return candidate
         chances = phases.chances(space)
 
         def surprise(arch: Arch) -> float:
@@ -89,13 +114,13 @@ def _retrained(
             picks = [(chances[n], options.index(arch[n])) for n, options in space.choices.items()]
             return -sum(math.log(table[index] + 1e-30) + 1e-3 * index for table, index in picks)
 
-        wanted = select(subnets, surprise, budget, seed).arch
+        wanted = select(device, surprise, budget, seed).exported.arch
     if space.active(wanted) not in map(space.active, known):
         log.warning("the run has no such trained network, so one is trained now and kept in it")
     with locked(trained.folder):
-        exported = subnets.export(wanted, phases.retrain(space, wanted))
-    require_fit(subnets, exported, budget, "the retrained network")
-    return exported
+        candidate = timed(device, wanted, phases.retrain(space, wanted))
+    require_fit(device, candidate, budget, "the retrained network")
+    return candidate
 
 
 def _named_arch(space: Space, arch: str | Path | Arch) -> Arch:
@@ -114,13 +139,12 @@ def _named_arch(space: Space, arch: str | Path | Arch) -> Arch:
 
 
 def write_subnet(
-    out: Path, subnets: Subnets, chosen: Exported, record: Record, budget: Budget, overwrite: bool
+    out: Path, device: Device, chosen: Candidate, record: Record, budget: Budget, overwrite: bool
 ) -> dict[str, Any]:
     """Check `chosen` against PyTorch, validate it, and write its bundle. Returns the manifest."""
-    task, timing, cost = subnets.task, chosen.timing, subnets.cost(chosen.arch)
-    check = io.BytesIO()
-    arrays: dict[str, Any] = subnets.feeds | subnets.checked_outputs(chosen)
-    np.savez_compressed(check, **arrays)
+    subnets, (exported, timing) = device.subnets, chosen
+    task, cost = subnets.task, subnets.cost(exported.arch)
+    expected, tolerances = subnets.checked(exported, device.target if timing.runs else None)
     manifest = {
         "task": task.name,
         "nas3d": __version__,
@@ -129,22 +153,22 @@ def write_subnet(
         **task.description(subnets.space),
         "macs": int(cost["macs"]),
         "params": int(cost["params"]),
-        "validation": {name: round(x, 4) for name, x in task.validate(chosen.network).items()},
+        "validation": {name: round(x, 4) for name, x in task.validate(exported.network).items()},
+        "tolerances": tolerances,
         "latency": {
             "budget_ms": budget.latency_ms if math.isfinite(budget.latency_ms) else None,
-            "median_ms": timing.median_ms,
-            "p95_ms": timing.p95_ms,
-            "runs": timing.runs,
-            "measured": True,
-            **asdict(timing.target),
-            "size": list(timing.size),
+            **asdict(timing),
+            "measured": timing.runs > 0,
+            **asdict(device.target),
+            **device.conditions,
+            "size": list(subnets.shape["size"]),
         },
         "seen": {key: record.seen[key] for key in ("salt", "hashes")},
     }
     files = {
-        bundle.MODEL: chosen.onnx,
-        bundle.WEIGHTS: tensor_bytes(chosen.network.state_dict()),
-        bundle.CHECK: check.getvalue(),
+        bundle.MODEL: exported.onnx,
+        bundle.WEIGHTS: tensor_bytes(exported.network.state_dict()),
+        bundle.CHECK: array_bytes(subnets.feeds | expected),
     }
-    bundle.write_bundle(out, manifest, chosen.arch, files, overwrite)
+    bundle.write_bundle(out, manifest, exported.arch, files, overwrite)
     return manifest

@@ -1,31 +1,24 @@
-"""Subnets of one space at one input shape: counted, exported and timed."""
+"""Subnets of one space at one input shape and precision: counted, exported and checked."""
 
 from __future__ import annotations
 
-import operator
-import time
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import torch
 from torch import nn
 
-from nas3d.artifacts.profile import Probe, cached_probes
-from nas3d.artifacts.progress import progress
-from nas3d.cost.latency import LatencyModel
-from nas3d.cost.workload import KINDS, WorkCounter
-from nas3d.errors import Nas3dError
+from nas3d.cost.workload import WorkCounter
 from nas3d.export.onnx_graph import export_onnx
-from nas3d.runtime.runner import OnnxRunner, Runner, Target
-from nas3d.runtime.timing import Timing, measure
+from nas3d.export.precision import to_fp16, to_int8
+from nas3d.runtime.backends import CPU, EMULATOR, local_target, open_runner
+from nas3d.runtime.parity import Tolerance, require_parity
+from nas3d.runtime.runner import Feeds, Target
 from nas3d.space import Arch, Option, Space
 from nas3d.tasks.task import Task
-
-PROBES = 36
-_LEAST_PROBES = 12
-_PROBING_SECONDS = 90.0
 
 
 @dataclass(frozen=True)
@@ -33,84 +26,71 @@ class Exported:
     arch: Arch
     network: nn.Module
     onnx: bytes
-    timing: Timing
 
 
 class Subnets:
-    def __init__(self, task: Task, space: Space, shape: dict[str, Any], target: Target) -> None:
-        self.task, self.space, self.shape, self.target = task, space, shape, target
+    def __init__(
+        self,
+        task: Task,
+        space: Space,
+        shape: dict[str, Any],
+        precision: str = "fp32",
+        data: Path | None = None,
+    ) -> None:
+        """`data` calibrates INT8, in place of the task's own."""
+        self.task, self.space, self.shape, self.precision = task, space, shape, precision
         self.inputs = task.check_inputs(shape)
         self.feeds = {name: tensor.numpy() for name, tensor in self.inputs.items()}
+        self._examples = list(task.examples(shape, data)) if precision == "int8" else []
         self._counter = WorkCounter()
         self._costs: dict[tuple[Option, ...], dict[str, float]] = {}
 
     def cost(self, arch: Arch) -> dict[str, float]:
         """`params`, `macs` and the other kinds of work."""
-        if (key := tuple(arch.values())) not in self._costs:
+        if (key := tuple(arch[name] for name in self.space.choices)) not in self._costs:
             with torch.no_grad():
                 graph = self.task.graph(self.space.bind(arch), self.shape)
             work = self._counter.count(graph, self.inputs.values())
             self._costs[key] = work | {"params": sum(p.numel() for p in graph.parameters())}
         return self._costs[key]
 
-    def export(self, arch: Arch, network: nn.Module | None = None, **timing: Any) -> Exported:
-        """Export and time `network`, or else the supernet's `arch`, calibrated."""
-        task = self.task
-        network = task.subnet(self.space, arch) if network is None else network
-        model = export_onnx(task.graph(network, self.shape), self.inputs, task.outputs)
-        return Exported(arch, network, model, measure(self._runner(model), self.feeds, **timing))
+    def export(self, arch: Arch, network: nn.Module | None = None) -> Exported:
+        """`network`, or else the supernet's `arch`, calibrated."""
+        network = self.task.subnet(self.space, arch) if network is None else network
+        return Exported(arch, network, self._graph(network, self._examples))
 
-    def checked_outputs(self, exported: Exported) -> dict[str, np.ndarray]:
-        """PyTorch's outputs on the check inputs, if the graph gives the same."""
-        task = self.task
+    def probe(self, arch: Arch) -> bytes:
+        """A graph that is only good for timing: it is hardly calibrated."""
+        brief = [next(iter(self.task.calibration_batches()))]
+        return self._graph(self.task.subnet(self.space, arch, brief), [self.feeds])
+
+    def _graph(self, network: nn.Module, examples: Iterable[Feeds]) -> bytes:
+        model = export_onnx(self.task.graph(network, self.shape), self.inputs, self.task.outputs)
+        if self.precision == "int8":
+            return to_int8(model, examples)
+        return to_fp16(model) if self.precision == "fp16" else model
+
+    def checked(
+        self, exported: Exported, target: Target | None
+    ) -> tuple[dict[str, np.ndarray], dict[str, Tolerance]]:
+        """PyTorch's outputs on the check inputs, and how near to them any backend must come.
+
+        The graph is held to that here, on a CPU and on `target`.
+        """
+        task, precision = self.task, self.precision
         with torch.no_grad():
             outputs = task.graph(exported.network, self.shape)(*self.inputs.values())
-        expected = [output.numpy() for output in outputs]
-        apart = task.disagreement(self._runner(exported.onnx)(self.feeds), expected)
-        if not apart <= 1:
-            raise Nas3dError(
-                f"on {self.target.backend}, the exported graph differs from PyTorch by {apart:.3g} "
-                "times the tolerance, so it was not written"
-            )
-        return dict(zip(task.outputs, expected, strict=True))
-
-    def latency_model(self) -> LatencyModel:
-        """Fitted once for this device. Prices of work carry over to any input shape."""
-        shape = self.task.shape()
-        setting = {"space": self.space.identity, "shape": shape, "kinds": KINDS}
-        setting |= asdict(self.target) | {"onnxruntime": onnxruntime.__version__}
-        return LatencyModel(
-            cached_probes(
-                setting, lambda: Subnets(self.task, self.space, shape, self.target).probe()
-            )
-        )
-
-    def probe(self) -> list[Probe]:
-        """Time subnets of all sizes; on a slow device, fewer of them."""
-        space, brief = self.space, [next(iter(self.task.calibration_batches()))]
-        rng, deadline = np.random.default_rng(0), time.monotonic() + _PROBING_SECONDS
-        probes: list[Probe] = []
-        with progress("timing this device, once", PROBES) as bar:
-            for index in range(PROBES):
-                arch = space.sample(rng, 0.9 * rng.random() if index % 2 else None)
-                network = self.task.subnet(space, arch, brief)
-                median_ms = self.export(arch, network, runs=5).timing.median_ms
-                probes.append({"work": self.cost(arch), "median_ms": median_ms})
-                bar.update()
-                if len(probes) >= _LEAST_PROBES and time.monotonic() > deadline:
-                    break
-        return probes
-
-    def log_costs(self, kind: str) -> dict[str, list[float]]:
-        """What each option adds to the log of `macs`, `params` or `latency`, on average."""
-        rng, choices = np.random.default_rng(0), self.space.choices
-        price = self.latency_model() if kind == "latency" else operator.itemgetter(kind)
-        options = [(name, option) for name in choices for option in choices[name]]
-        archs = [self.space.sample(rng) for _ in range(4 * len(options))]
-        picked = np.array([[arch[name] == option for name, option in options] for arch in archs])
-        costs = np.log([price(self.cost(arch)) for arch in archs])
-        effects = iter(np.linalg.lstsq(picked, costs - costs.mean(), rcond=None)[0].tolist())
-        return {name: [next(effects) for _ in choices[name]] for name in choices}
-
-    def _runner(self, model: bytes) -> Runner:
-        return OnnxRunner(model, self.target)
+        expected = {
+            name: output.numpy() for name, output in zip(task.outputs, outputs, strict=True)
+        }
+        # GPUs multiply float32 with the 10 bits of FP16, as TF32.
+        anywhere = task.tolerances(expected, "fp16" if precision == "fp32" else precision)
+        # ONNX Runtime on a CPU widens FP16 again, which would hide an overflow.
+        reference = local_target(EMULATOR if precision == "fp16" else CPU, 1, precision)
+        checks = {target: anywhere, reference: task.tolerances(expected, precision)}
+        for where, tolerances in checks.items():
+            if where is not None:
+                found = open_runner(exported.onnx, where)(self.feeds)
+                subject = f"the {precision.upper()} graph on {where.backend}"
+                require_parity(found, expected, tolerances, subject)
+        return expected, anywhere

@@ -19,7 +19,7 @@ def evaluate(
     threads: int | None = None,
 ) -> dict[str, Any]:
     """The task's figures on `data`, less what the model was trained or chosen on."""
-    model = load(bundle, backend, threads)
+    model = load(bundle, backend, threads, check=False)
     if (task := model.manifest["task"]) == "ct":
         from nas3d.tasks.ct_evaluation import evaluate_ct
 

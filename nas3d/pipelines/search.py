@@ -17,9 +17,11 @@ from nas3d.artifacts.run import BUNDLE, COSTS, FILES, RECORD, RESULT, WEIGHTS, R
 from nas3d.errors import Nas3dError
 from nas3d.export.tensors import save_tensors
 from nas3d.extraction.budget import Budget
+from nas3d.extraction.devices import ThisMachine
 from nas3d.extraction.extractor import write_subnet
+from nas3d.extraction.selection import timed
 from nas3d.extraction.subnets import Subnets
-from nas3d.runtime.runner import local_target
+from nas3d.runtime.backends import CPU, local_target
 from nas3d.search_spaces import check_space
 from nas3d.tasks.task import Task
 from nas3d.train.candidates import Phases
@@ -109,9 +111,10 @@ def _search_and_retrain(
 ) -> dict[str, Any]:
     """Each fold searches anew, so its test data chooses nothing. The first gives the bundle."""
     space = fresh_space(config, task)
-    subnets = Subnets(task, space, task.shape(), local_target())
+    target = local_target(CPU if device.type == "cpu" else None)
+    machine = ThisMachine(Subnets(task, space, task.shape()), target)
     if not (run / COSTS).exists():  # kept, as a measured cost would differ after resuming
-        table = {} if config.cost == "none" else subnets.log_costs(config.cost)
+        table = {} if config.cost == "none" else machine.log_costs(config.cost)
         write_json(run / COSTS, {"log_costs": table}, sealed=True)
     log_costs = read_json(run / COSTS, {"log_costs": dict}, sealed=True)["log_costs"]
     winners = []
@@ -122,7 +125,7 @@ def _search_and_retrain(
         arch = phases.choose(log_costs)
         winners.append((arch, phases.retrain(space, arch)))
     manifest = write_subnet(
-        run / BUNDLE, subnets, subnets.export(*winners[0]), record, Budget(), True
+        run / BUNDLE, machine, timed(machine, *winners[0]), record, Budget(), True
     )
     return {
         "arch": space.active(winners[0][0]),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,15 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     return weights / weights.sum(-1, keepdims=True)
 
 
+def network_input(steps: Preprocessing, source: str | Path) -> tuple[Scan, Survey, np.ndarray]:
+    scan = read_scan(source)
+    for note in scan.notes:
+        log.warning("%s: %s", source, note)
+    survey = Survey.of(scan)
+    check_kind(survey, steps.kind, source)
+    return scan, survey, steps.from_grid(steps.to_grid(scan, survey)).astype(np.float32)[None, None]
+
+
 class CtModel(Model):
     def __init__(self, bundle: Bundle, backend: str | None, threads: int | None) -> None:
         super().__init__(bundle, backend, threads)
@@ -47,14 +56,9 @@ class CtModel(Model):
         self.classes: list[str] = self.manifest["classes"]
 
     def __call__(self, source: str | Path) -> Diagnosis:
-        scan = read_scan(source)
-        for note in scan.notes:
-            log.warning("%s: %s", source, note)
-        survey = Survey.of(scan)
-        check_kind(survey, self.preprocessing.kind, source)
-        cached = self.preprocessing.to_grid(scan, survey)
-        volume = self.preprocessing.from_grid(cached).astype(np.float32)[None, None]
-        logits, maps = self._runner({"volume": volume})
+        scan, survey, volume = network_input(self.preprocessing, source)
+        outputs = self.runner({"volume": volume})
+        logits, maps = outputs["logits"], outputs["cam"]
         chances = softmax(logits[0])
         probabilities = dict(zip(self.classes, chances.tolist(), strict=True))
         return Diagnosis(
@@ -83,4 +87,4 @@ class CtModel(Model):
             raise Nas3dError(rows[0]["error"])
         out.parent.mkdir(parents=True, exist_ok=True)
         write_sheet(out, rows)
-        return {"out": str(out), "rows": rows}
+        return {"out": str(out), "rows": rows, "ran_on": asdict(self.target)}

@@ -5,21 +5,28 @@ from __future__ import annotations
 import cv2
 import numpy as np
 
+from nas3d.runtime.camera.calibration import Rig
+
 _BAR_ROWS = 20
+_LABEL_COLUMNS = 150
+_FONT = (cv2.FONT_HERSHEY_SIMPLEX, 0.45)
 
 
-def disparity_picture(disparity: np.ndarray) -> np.ndarray:
-    """RGB, from blue (far) to red (near), above a bar that gives the scale in pixels."""
+def disparity_picture(disparity: np.ndarray, rig: Rig | None = None) -> np.ndarray:
+    """RGB, from blue (far) to red (near), above a scale bar: in metres if there is a `rig`."""
     width = disparity.shape[1]
-    low, high = np.percentile(disparity[::2, ::2], (0.5, 99.5))
+    low, high = np.percentile(disparity[::4, ::4], (0.5, 99.5))
     low, high = np.floor(low), np.floor(high) + 1
     bar = np.tile(np.linspace(low, high, width, dtype=np.float32), (_BAR_ROWS, 1))
-    shades = ((np.vstack([disparity, bar]) - low) * (255 / (high - low))).clip(0, 255)
-    picture = cv2.applyColorMap(shades.astype(np.uint8), cv2.COLORMAP_TURBO)
-    font = (cv2.FONT_HERSHEY_SIMPLEX, 0.45)
-    for value, side in ((low, 0), (high, 1)):
-        label = f"{value:.0f} px"
-        room = width - cv2.getTextSize(label, *font, 1)[0][0] - 8
-        origin = (4 + side * room, len(picture) - 5)
-        cv2.putText(picture, label, origin, *font, (255, 255, 255), 1, cv2.LINE_AA)
+    scaled = np.vstack([disparity, bar]).clip(low, high)
+    shades = cv2.convertScaleAbs(scaled, alpha=255 / (high - low), beta=-255 * low / (high - low))
+    picture = cv2.applyColorMap(shades, cv2.COLORMAP_TURBO)
+    for share in np.linspace(0, 1, max(2, width // _LABEL_COLUMNS)):
+        value = low + share * (high - low)
+        metres = rig and float(rig.depth(value))
+        label = f"{value:.3g} px" if not metres else f"{metres:.3g} m" if metres > 0 else "far"
+        room = width - cv2.getTextSize(label, *_FONT, 1)[0][0] - 8
+        origin = (4 + round(share * room), len(picture) - 5)
+        colour = (0, 0, 0) if 0.15 < share < 0.85 else (255, 255, 255)
+        cv2.putText(picture, label, origin, *_FONT, colour, 1, cv2.LINE_AA)
     return cv2.cvtColor(picture, cv2.COLOR_BGR2RGB)

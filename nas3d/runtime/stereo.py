@@ -1,89 +1,135 @@
-"""A stereo bundle as a function from two views, of any size, to disparity."""
+"""A stereo bundle as a function from two views, of any size, to disparity and depth."""
 
 from __future__ import annotations
 
+import itertools
 import logging
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import cv2
 import numpy as np
 
 from nas3d.artifacts.bundle import Bundle
-from nas3d.artifacts.files import new_results
+from nas3d.artifacts.files import check_free
+from nas3d.artifacts.progress import progress
 from nas3d.errors import Nas3dError
-from nas3d.runtime.images import as_views, read_views, write_disparity, write_image
+from nas3d.runtime.camera.camera import Camera
+from nas3d.runtime.camera.frames import Frames
+from nas3d.runtime.images import as_views
 from nas3d.runtime.model import Model
-from nas3d.runtime.pictures import disparity_picture
+from nas3d.runtime.prediction import MIN_CONFIDENCE, OUTPUTS, Prediction
+from nas3d.runtime.runner import Feeds
 
-FILES = CONFIDENCE, PICTURE, DISPARITY = "confidence.png", "disparity.png", "disparity.pfm"
+VIEWS = ("left", "right")
+_WRITERS = 2
 log = logging.getLogger("nas3d")
 
 
-class Prediction(NamedTuple):
-    """Two (H, W) float32 maps of the left view."""
-
-    disparity: np.ndarray
-    """In pixels of the given views."""
-    confidence: np.ndarray
-    """The estimated chance, from 0 to 1, that the disparity is within 2 px."""
-
-    def save(self, folder: str | Path, overwrite: bool = False) -> None:
-        with new_results(Path(folder), FILES, overwrite) as draft:
-            write_disparity(draft / DISPARITY, self.disparity)
-            write_image(draft / PICTURE, disparity_picture(self.disparity))
-            write_image(draft / CONFIDENCE, cv2.convertScaleAbs(self.confidence, alpha=255))
-
-
 class StereoModel(Model):
-    def __init__(self, bundle: Bundle, backend: str | None, threads: int | None) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        backend: str | None,
+        threads: int | None,
+        camera: Camera,
+        min_confidence: float | None = None,
+    ) -> None:
+        self.min_confidence = MIN_CONFIDENCE if min_confidence is None else min_confidence
+        if not 0 <= self.min_confidence <= 1:
+            raise Nas3dError(f"min confidence must be from 0 to 1, not {min_confidence}")
         super().__init__(bundle, backend, threads)
-        self._feeds = {name: np.empty((1, 3, *self.size), np.float32) for name in ("left", "right")}
-        self._told = False
+        self.camera, self._told = camera, False
 
     def __call__(self, left: np.ndarray, right: np.ndarray) -> Prediction:
-        """Rectified views, (H, W, 3) in RGB order or (H, W) grey. One call at a time."""
-        views = as_views(left, right)
+        """Views of (H, W, 3) in RGB order, or (H, W) grey. One call at a time."""
+        rig, views = self.camera.rectify(as_views(left, right))
         height, width = views[0].shape[:2]
-        shrink = min(self.size[0] / height, self.size[1] / width, 1)
-        rows, columns = max(1, round(height * shrink)), max(1, round(width * shrink))
-        if shrink < 1 and not self._told:
-            self._told = True
-            log.warning(
-                "a %dx%d pair is scaled down to fit this %dx%d bundle; "
-                "extract with --size %dx%d to keep full accuracy",
-                *(height, width, *self.size, height, width),
-            )
-        for view, tensor in zip(views, self._feeds.values(), strict=True):
-            _fill(tensor[0], view, rows, columns)
-        outputs = self._runner(self._feeds)
-        disparity, confidence = (output[0, 0, :rows, :columns] for output in outputs)
-        if shrink < 1:
+        rows, columns = fill(self.runner.inputs, views)
+        outputs = self.runner(self.runner.inputs)
+        disparity, confidence = (
+            outputs[name][0, 0, :rows, :columns] for name in ("disparity", "confidence")
+        )
+        reach = self.manifest["preprocessing"]["max_disparity"]
+        self.camera.watch(views, columns / width, reach, float(confidence[::8, ::8].mean()))
+        if (rows, columns) != (height, width):
+            if not self._told:
+                self._told = True
+                log.warning(
+                    "a %dx%d pair is scaled down to fit this %dx%d bundle; "
+                    "extract with --size %dx%d to keep full accuracy",
+                    *(height, width, *self.size, height, width),
+                )
             disparity = cv2.resize(
                 disparity * np.float32(width / columns),
                 (width, height),
                 interpolation=cv2.INTER_NEAREST_EXACT,
             )
             confidence = cv2.resize(confidence, (width, height))
-        return Prediction(disparity, confidence)
+        return Prediction(disparity, confidence, views[0].copy(), rig, self.min_confidence)
+
+    def stream(self, sources: Sequence[str | Path]) -> Iterator[tuple[str, Prediction]]:
+        """Each frame's name and prediction. Two sources, or one with the views side by side."""
+        return self._predictions(Frames(sources))
+
+    def _predictions(self, frames: Frames) -> Iterator[tuple[str, Prediction]]:
+        with closing(frames), closing(iter(frames)) as items:
+            for name, views in items:
+                yield name, self(*views)
 
     def predict_files(
-        self, sources: Sequence[str | Path], out: str | Path, overwrite: bool = False
+        self,
+        sources: Sequence[str | Path],
+        out: str | Path,
+        overwrite: bool = False,
+        outputs: Sequence[str] | None = None,
+        limit: int | None = None,
     ) -> dict[str, Any]:
-        """Write the maps of the left and right image files into the folder `out`."""
-        if len(sources) != 2:
-            raise Nas3dError(f"a stereo bundle takes a left and a right image, not {len(sources)}")
-        prediction = self(*read_views(*map(Path, sources)))
-        prediction.save(out, overwrite)
-        return {"out": str(Path(out, DISPARITY)), "size": prediction.disparity.shape}
+        """Write one pair's files into `out`, or each frame's into a folder of its own there."""
+        if unknown := [name for name in outputs or () if name not in OUTPUTS]:
+            raise Nas3dError(f"there is no output '{unknown[0]}'; there are {', '.join(OUTPUTS)}")
+        frames, out = Frames(sources), Path(out)
+        predictions = itertools.islice(self._predictions(frames), limit)
+        if frames.kind == "image":
+            next(predictions)[1].save(out, overwrite, outputs)
+            return {"out": str(out), "frames": 1, "ran_on": asdict(self.target)}
+        check_free(out, [], overwrite)
+        if not overwrite and (earlier := next(out.glob("*/disparity.*"), None)):
+            check_free(out, [earlier.parent.name], overwrite)
+        writing: deque[Future[None]] = deque()
+        total = min(filter(None, (limit, frames.count)), default=None)
+        with ThreadPoolExecutor(_WRITERS) as writers, progress("frames", total) as bar:
+            try:
+                for name, prediction in predictions:
+                    writing.append(writers.submit(prediction.save, out / name, overwrite, outputs))
+                    if len(writing) > _WRITERS:
+                        writing.popleft().result()
+                    bar.update()
+            except KeyboardInterrupt:
+                if frames.kind != "camera":  # which has no other end
+                    raise
+            for written in writing:
+                written.result()
+            return {"out": str(out), "frames": bar.n, "ran_on": asdict(self.target)}
 
 
-def _fill(tensor: np.ndarray, view: np.ndarray, rows: int, columns: int) -> None:
-    """Put `view` into the top left of (3, H, W), and repeat its last row and column beyond."""
-    if view.shape[:2] != (rows, columns):
-        view = cv2.resize(view, (columns, rows), interpolation=cv2.INTER_AREA)
-    for plane, channel in zip(tensor, cv2.split(view), strict=True):
-        plane[:rows, :columns] = channel
-    tensor[:, :rows, columns:] = tensor[:, :rows, columns - 1 : columns]
-    tensor[:, rows:] = tensor[:, rows - 1 : rows]
+def fill(feeds: Feeds, views: Sequence[np.ndarray]) -> tuple[int, int]:
+    """Put the views, shrunk if need be, into the top left of the graph's inputs, and repeat their
+    last row and column beyond. Returns the rows and columns that they take."""
+    size, room = views[0].shape[:2], feeds["left"].shape[2:]
+    shrink = min(room[0] / size[0], room[1] / size[1], 1)
+    rows, columns = (max(1, round(side * shrink)) for side in size)
+    for name, view in zip(VIEWS, views, strict=True):
+        if shrink < 1:
+            view = cv2.resize(view, (columns, rows), interpolation=cv2.INTER_AREA)
+        tensor = feeds[name][0]
+        for plane, channel in zip(tensor, cv2.split(view), strict=True):
+            plane[:rows, :columns] = channel
+        tensor[:, :rows, columns:] = tensor[:, :rows, columns - 1 : columns]
+        tensor[:, rows:] = tensor[:, rows - 1 : rows]
+    return rows, columns

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -53,8 +54,8 @@ def pick_nearest(image: Tensor, height: int, width: int) -> Tensor:
     """Resize without blending, which would invent disparities between an edge's two sides."""
     for axis, size in ((3, width), (2, height)):
         if (length := sizes(image)[axis]) != size:
-            nearest = (2 * torch.arange(size) + 1) * length // (2 * size)
-            image = image.index_select(axis, nearest.to(image.device))
+            nearest = (2 * torch.arange(size, device=image.device) + 1) * length // (2 * size)
+            image = image.index_select(axis, nearest)
     return image
 
 
@@ -81,11 +82,12 @@ def correlate(left: Tensor, rights: list[Tensor], levels: int) -> Tensor:
     slant = phases * (tile - 1)
     stretch = slant + levels + phases
 
-    position = torch.arange(tiles)[:, None] * tile * phases + slant - torch.arange(stretch)
+    count = partial(torch.arange, device=left.device)
+    position = count(tiles)[:, None] * tile * phases + slant - count(stretch)
     column = position % phases * width + position // phases
     column = torch.where((position >= 0) & (position < phases * width), column, phases * width)
     right = torch.cat([*rights, left.new_zeros(batch, height, 1, channels)], 2)
-    right = right.index_select(2, column.flatten().to(left.device))
+    right = right.index_select(2, column.flatten())
 
     product = left.reshape(-1, tile, channels) @ right.reshape(-1, stretch, channels).transpose(
         1, 2

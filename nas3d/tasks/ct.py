@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -17,18 +18,24 @@ from nas3d.artifacts.files import salted
 from nas3d.artifacts.run import COHORT, PREDICTIONS
 from nas3d.artifacts.sheets import write_sheet
 from nas3d.datasets.cohorts import summary
+from nas3d.datasets.scan_listing import list_scans
 from nas3d.errors import Nas3dError
 from nas3d.runtime.class_metrics import Cases, class_figures, fold_summary
-from nas3d.runtime.ct import softmax
+from nas3d.runtime.ct import network_input, softmax
+from nas3d.runtime.parity import Tolerance
+from nas3d.runtime.preprocessing import Preprocessing
+from nas3d.runtime.runner import Feeds
 from nas3d.search_spaces.ct_ops import Evidence, Mirrored
 from nas3d.space import Space
 from nas3d.tasks.ct_data import CtData, CtOptions
 from nas3d.tasks.ct_preparation import fold_count, prepare_cohort, source_digest
-from nas3d.tasks.task import Batch, Size, Task
+from nas3d.tasks.task import Batch, Size, Task, spread
 
 _SMOOTHING = 0.1
 _MOST_EPOCHS = 30
 _USUAL_MINUTES = 15
+_INT8_SCANS = 32
+_TOLERANCES = {"fp32": (1.0, 1e-3), "fp16": (1.0, 0.02), "int8": (0.95, 0.25)}
 
 
 class CtTask(Task):
@@ -150,9 +157,22 @@ class CtTask(Task):
         blobs = torch.from_numpy(np.random.default_rng(0).random((1, 1, 6, 6, 6), np.float32))
         return {"volume": F.interpolate(blobs**3, shape["size"], mode="trilinear")}
 
-    def disagreement(self, found: list[np.ndarray], expected: list[np.ndarray]) -> float:
-        pairs = zip(found, expected, strict=True)
-        return float(np.max([np.abs(a - b).max() / (1 + np.abs(b).max()) for a, b in pairs])) / 1e-3
+    def examples(self, shape: dict[str, Any], data: Path | None) -> Iterable[Feeds]:
+        if data is None:
+            batches = itertools.islice(self._data.batches("train"), 4)
+            volumes = [volume.numpy()[None] for batch in batches for volume in batch["volume"]]
+        else:
+            steps = Preprocessing.from_stored(shape)
+            sources = [entry.source for entry in list_scans(data, None).entries]
+            volumes = [network_input(steps, source)[2] for source in spread(sources, _INT8_SCANS)]
+        return [{"volume": volume} for volume in volumes]
+
+    def tolerances(self, expected: Feeds, precision: str) -> dict[str, Tolerance]:
+        share, relative = _TOLERANCES[precision]
+        return {
+            name: Tolerance(share=share, limit=relative * float(1 + np.abs(values).max()), unit="")
+            for name, values in expected.items()
+        }
 
 
 def _chances(outputs: Iterable[tuple[Any, Batch]]) -> tuple[np.ndarray, np.ndarray]:

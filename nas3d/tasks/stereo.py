@@ -15,17 +15,23 @@ from torch import Tensor, nn
 
 from nas3d.artifacts.files import checksum, salted
 from nas3d.artifacts.run import SAMPLES
+from nas3d.datasets.stereo_pairs import find_pairs
 from nas3d.errors import Nas3dError
 from nas3d.export.tensors import load_groups, save_groups
+from nas3d.runtime.parity import Tolerance
+from nas3d.runtime.runner import Feeds
+from nas3d.runtime.stereo import VIEWS, fill
 from nas3d.runtime.stereo_metrics import disparity_errors
 from nas3d.search_spaces.stereo_ops import Estimate
 from nas3d.tasks.stereo_data import StereoData, StereoOptions, check_batch
 from nas3d.tasks.stereo_loss import stereo_loss
-from nas3d.tasks.task import Batch, Size, Task
+from nas3d.tasks.task import Batch, Size, Task, spread
 
 MAX_SIDE = 4096
 MAX_DISPARITY = 1024
 _FULL_VALIDATION_MINUTES = 8
+_INT8_PAIRS = 8
+_TOLERANCES = {"fp32": (0.99, 0.01), "fp16": (0.95, 0.25), "int8": (0.8, 1.0)}
 
 
 class StereoTask(Task):
@@ -42,6 +48,11 @@ class StereoTask(Task):
     def _samples(self) -> dict[str, Batch]:
         """The calibration and validation batches: the run's own, if there is a run."""
         if self.folder is not None:
+            if not (self.folder / SAMPLES).exists():
+                raise Nas3dError(
+                    f"{self.folder / SAMPLES} is gone, and calibration needs data: restore it, "
+                    "or give --data with pairs like those of training"
+                )
             return load_groups(self.folder / SAMPLES)
         calibration = map(self.training_batch, range(self.options.calibration_batches))
         return _numbered(
@@ -102,10 +113,36 @@ class StereoTask(Task):
             raise Nas3dError(f"max disparity must be from 1 to {MAX_DISPARITY}, not {reach}")
         return {"size": [int(side) for side in match.groups()], "max_disparity": reach}
 
-    def disagreement(self, found: list[np.ndarray], expected: list[np.ndarray]) -> float:
+    def replace_lost_data(self, data: Path) -> bool:
+        lost = self.folder is not None and not (self.folder / SAMPLES).exists()
+        if lost:
+            self.folder, self.data = None, [data]
+        return lost
+
+    def examples(self, shape: dict[str, Any], data: Path | None) -> Iterable[Feeds]:
+        if data is not None:
+            pairs = [files.views() for files in spread(find_pairs(data, truth=False), _INT8_PAIRS)]
+        else:
+            # Crops repeat to fill the graph. Enlarged, they would be blurrier than any photograph.
+            rows, columns = np.ix_(*map(np.mod, map(np.arange, shape["size"]), self.options.crop))
+            batches = self.calibration_batches()
+            crops = [(b, index) for b in batches for index in range(len(b["left"]))]
+            pairs = [
+                [batch[name][index].numpy()[rows, columns] for name in VIEWS]
+                for batch, index in spread(crops, _INT8_PAIRS)
+            ]
+        for views in pairs:
+            feeds = {name: np.empty((1, 3, *shape["size"]), np.float32) for name in VIEWS}
+            fill(feeds, views)
+            yield feeds
+
+    def tolerances(self, expected: Feeds, precision: str) -> dict[str, Tolerance]:
         # Rounding can tip a tie between two distant levels, so a few pixels may differ widely.
-        pairs = zip(found, expected, strict=True)
-        return float(np.max([np.quantile(np.abs(a - b), 0.99) for a, b in pairs])) / 0.01
+        share, limit = _TOLERANCES[precision]
+        return {
+            "disparity": Tolerance(share=share, limit=limit, unit="px"),
+            "confidence": Tolerance(share=share, limit=min(limit, 0.3), unit=""),
+        }
 
 
 def _numbered(parts: Mapping[str, Iterable[Batch]]) -> dict[str, Batch]:
@@ -114,7 +151,7 @@ def _numbered(parts: Mapping[str, Iterable[Batch]]) -> dict[str, Batch]:
 
 def _views(batch: Batch) -> dict[str, Tensor]:
     """(B, 3, H, W) floats, channels last in memory."""
-    return {name: batch[name].permute(0, 3, 1, 2).float() for name in ("left", "right")}
+    return {name: batch[name].permute(0, 3, 1, 2).float() for name in VIEWS}
 
 
 class _Deployed(nn.Module):

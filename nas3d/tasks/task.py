@@ -8,10 +8,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nas3d.runtime.parity import Tolerance
+from nas3d.runtime.runner import Feeds
 from nas3d.space import Arch, Space
 
 Batch = dict[str, Tensor]
@@ -52,6 +53,10 @@ class Task(ABC):
 
     @abstractmethod
     def validation_batches(self) -> Iterable[Batch]: ...
+
+    def replace_lost_data(self, data: Path) -> bool:
+        """If the run no longer has what `prepare` stored, use `data` instead and say so."""
+        return False
 
     def has_labels(self, batch: Batch) -> bool:
         return True
@@ -117,10 +122,19 @@ class Task(ABC):
         """Synthetic inputs, by name, on which to compare and time a graph."""
 
     @abstractmethod
-    def disagreement(self, found: list[np.ndarray], expected: list[np.ndarray]) -> float:
-        """How far two runs of a graph are apart. Above 1, or NaN, they are not the same model."""
+    def examples(self, shape: dict[str, Any], data: Path | None) -> Iterable[Feeds]:
+        """A few typical inputs of the graph, which set INT8's ranges: of `data`, or the task's."""
+
+    @abstractmethod
+    def tolerances(self, expected: Feeds, precision: str) -> dict[str, Tolerance]:
+        """How near to the float32 outputs `expected` a graph of that precision must come."""
 
 
 def moved(batch: Batch, device: torch.device) -> Batch:
     """`batch` on `device`. Single numbers stay on the CPU, where reading them costs nothing."""
     return {name: t.to(device, non_blocking=True) if t.ndim else t for name, t in batch.items()}
+
+
+def spread(items: list, most: int) -> list:
+    """At most `most` of `items`, evenly spaced."""
+    return items[:: -(-len(items) // most) or 1]

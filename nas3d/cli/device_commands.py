@@ -1,0 +1,79 @@
+"""The commands that take a network to a device."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import nas3d
+from nas3d.cli import summaries
+from nas3d.cli.options import (
+    Backend,
+    BundlePath,
+    From,
+    Json,
+    MaxDisparity,
+    Overwrite,
+    Size,
+    Space,
+    Threads,
+    app,
+    option,
+    show,
+)
+from nas3d.errors import Nas3dError
+
+
+@app.command(epilog="Example: nas3d probes --size 480x640 --precision fp16 --out probes")
+def probes(
+    out: Annotated[Path, option("A folder to copy to the device.")],
+    run: From = None,
+    size: Size = None,
+    max_disparity: MaxDisparity = None,
+    precision: Annotated[str, option("fp32, fp16 or int8.")] = "fp32",
+    space: Space = None,
+    as_json: Json = False,
+) -> None:
+    """Write graphs for another device to time, so that extract can work for it."""
+    result = nas3d.probes(
+        out, run=run, size=size, max_disparity=max_disparity, precision=precision, space=space
+    )
+    show(result, as_json, summaries.probes)
+
+
+@app.command(epilog="Examples: nas3d profile probes --out jetson.json; nas3d profile model")
+def profile(
+    source: Annotated[Path, typer.Argument(help="A folder of probes, or a bundle.")],
+    out: Annotated[Path | None, option("For probes: the profile's file.")] = None,
+    backend: Backend = None,
+    threads: Threads = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Time probes into a profile of this device, or time a bundle against its budget."""
+    result = nas3d.profile(source, out, backend=backend, threads=threads, overwrite=overwrite)
+    show(result, as_json, summaries.profile if out else summaries.timed_bundle)
+    _require_budget(result)
+
+
+@app.command(epilog="Example: nas3d build model")
+def build(bundle: BundlePath, overwrite: Overwrite = False, as_json: Json = False) -> None:
+    """Build a bundle's TensorRT engine on this device, check it and time it."""
+    result = nas3d.build(bundle, overwrite=overwrite)
+    show(result, as_json, summaries.timed_bundle)
+    _require_budget(result)
+
+
+def _require_budget(result: dict[str, Any]) -> None:
+    if (latency := result.get("latency", {})).get("over_budget"):
+        budget, found = latency["budget_ms"], latency["p95_ms"]
+        raise Nas3dError(
+            f"{result['bundle']} is over its {budget:g} ms budget here, at {found:.1f} ms. Check "
+            "the power mode and other load, then profile this device and extract again"
+        )
+
+
+@app.command(epilog="Example: nas3d doctor")
+def doctor(as_json: Json = False) -> None:
+    """Say what this machine can run, and how to add what is missing."""
+    show(nas3d.doctor(), as_json, summaries.doctor)

@@ -1,0 +1,40 @@
+"""What several commands share: the application, common options, and printing a result."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+app = typer.Typer(
+    help="Neural architecture search for stereo and 3D vision.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def option(text: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=text, **settings)
+
+
+def show(result: dict[str, Any], as_json: bool, summary: Callable[[dict[str, Any]], str]) -> None:
+    typer.echo(json.dumps(result) if as_json else summary(result))
+
+
+Json = Annotated[bool, option("Print one JSON object.", "--json")]
+Overwrite = Annotated[bool, option("Replace an earlier result.", "--overwrite")]
+BundlePath = Annotated[Path, typer.Argument(help="A folder made by extract.")]
+Backend = Annotated[
+    str | None, option("tensorrt, torch, cuda or cpu. Default: this machine's fastest.")
+]
+Threads = Annotated[int | None, option("CPU threads. Default: 1, or a bundle's own.")]
+Labels = Annotated[Path | None, option("CT: a CSV or Excel sheet with patient, path and label.")]
+Space = Annotated[str | None, option("FILE.py:ClassName: where your own space is.")]
+From = Annotated[Path | None, option("A run. Default: the shipped supernet.", "--from")]
+Size = Annotated[str | None, option("HEIGHTxWIDTH of the views. Default: 384x768.")]
+MaxDisparity = Annotated[int | None, option("In pixels. Default: 192.")]
+Calib = Annotated[list[Path] | None, option("A calibration file. Repeat it if there are two.")]
+Resized = Annotated[bool, option("The views are resized from the calibration's size.", "--resized")]
+Check = Annotated[bool, option("Refuse views that are swapped or out of line.")]

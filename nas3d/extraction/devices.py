@@ -1,0 +1,142 @@
+"""The device that a budget is for: this machine, or one known only by its profile."""
+
+from __future__ import annotations
+
+import operator
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from nas3d.artifacts.cache import cache_file, keep
+from nas3d.artifacts.profile import Probe, Profile
+from nas3d.artifacts.progress import progress
+from nas3d.cost.latency import LatencyModel
+from nas3d.errors import Nas3dError
+from nas3d.extraction.subnets import Exported, Subnets
+from nas3d.runtime.backends import TENSORRT, conditions, open_runner
+from nas3d.runtime.runner import Target
+from nas3d.runtime.tensorrt_builder import release
+from nas3d.runtime.timing import Timing, measure
+from nas3d.search_spaces import check_space
+from nas3d.space import Option, Space
+
+PROBES = 40
+_LEAST_PROBES = 16
+_PROBING_SECONDS = 110.0
+_PROBE_SECONDS = 0.3
+_FIRST_TENSORRT = {"GridSample": (8, 5), "LayerNormalization": (8, 6)}
+
+
+def probe_archs(space: Space) -> Iterator[dict[str, Option]]:
+    """The smallest subnet, then some of all sizes."""
+    rng = np.random.default_rng(0)
+    yield space.smallest()
+    for index in range(1, PROBES):
+        yield space.sample(rng, 0.9 * rng.random() if index % 2 else None)
+
+
+class Device(ABC):
+    subnets: Subnets
+    target: Target
+    conditions: dict[str, Any]
+
+    @property
+    @abstractmethod
+    def latency(self) -> LatencyModel: ...
+
+    @abstractmethod
+    def time(self, exported: Exported) -> Timing: ...
+
+    def log_costs(self, kind: str) -> dict[str, list[float]]:
+        """What each option adds to the log of `macs`, `params` or `latency`, on average."""
+        rng, space = np.random.default_rng(0), self.subnets.space
+        price = self.latency if kind == "latency" else operator.itemgetter(kind)
+        options = [(name, option) for name in space.choices for option in space.choices[name]]
+        archs = [space.sample(rng) for _ in range(4 * len(options))]
+        picked = np.array([[arch[name] == option for name, option in options] for arch in archs])
+        costs = np.log([price(self.subnets.cost(arch)) for arch in archs])
+        effects = iter(np.linalg.lstsq(picked, costs - costs.mean(), rcond=None)[0].tolist())
+        return {name: [next(effects) for _ in space.choices[name]] for name in space.choices}
+
+
+class ThisMachine(Device):
+    def __init__(self, subnets: Subnets, target: Target) -> None:
+        self.subnets, self.target, self.conditions = subnets, target, conditions(target)
+
+    def time(self, exported: Exported) -> Timing:
+        return measure(open_runner(exported.onnx, self.target), self.subnets.feeds)
+
+    @cached_property
+    def latency(self) -> LatencyModel:
+        """Profiled once, at the task's usual shape. Prices of work carry over to any other."""
+        subnets, shape = self.subnets, self.subnets.task.shape()
+        if shape != subnets.shape:
+            subnets = Subnets(subnets.task, subnets.space, shape, subnets.precision)
+        setting = (subnets.space.identity, shape, asdict(self.target), self.conditions)
+        path = cache_file("profile", {"setting": setting}, ".json")
+        try:
+            profile = Profile.load(path)
+        except (OSError, Nas3dError):
+            profile = Profile(*setting, self._probe(subnets))
+            keep(path, profile.to_bytes())
+        return _fitted(subnets, profile)
+
+    def _probe(self, subnets: Subnets) -> list[Probe]:
+        """On a slow device, fewer probes."""
+        probes: list[Probe] = []
+        deadline = time.monotonic() + _PROBING_SECONDS
+        with progress("timing this device, once", PROBES) as bar:
+            for arch in probe_archs(subnets.space):
+                runner = open_runner(subnets.probe(arch), self.target)
+                timing = measure(runner, subnets.feeds, _PROBE_SECONDS)
+                probes.append(Probe(arch=arch, median_ms=timing.median_ms, p95_ms=timing.p95_ms))
+                bar.update()
+                if len(probes) >= _LEAST_PROBES and time.monotonic() > deadline:
+                    break
+        return probes
+
+
+class Elsewhere(Device):
+    def __init__(self, subnets: Subnets, profile: Profile, source: Path) -> None:
+        check_space(subnets.space, profile.space, source)
+        made, asked = (
+            shape | {"precision": precision}
+            for shape, precision in (
+                (profile.shape, profile.target["precision"]),
+                (subnets.shape, subnets.precision),
+            )
+        )
+        for key in (key for key in asked if made.get(key) != asked[key]):
+            raise Nas3dError(
+                f"{source} was timed with {key} {made.get(key)}, not {asked[key]}: "
+                "make new probes for that, and profile them"
+            )
+        self.subnets, self._profile = subnets, profile
+        self.target, self.conditions = Target(**profile.target), profile.conditions
+
+    @cached_property
+    def latency(self) -> LatencyModel:
+        return _fitted(self.subnets, self._profile)
+
+    def time(self, exported: Exported) -> Timing:
+        version = self.conditions["versions"].get(TENSORRT, "")
+        for node in (
+            onnx.load_from_string(exported.onnx).graph.node if version[:1].isdigit() else ()
+        ):
+            if release(version) < (first := _FIRST_TENSORRT.get(node.op_type, ())):
+                raise Nas3dError(
+                    f"the graph needs {node.op_type}, which came with TensorRT "
+                    f"{'.'.join(map(str, first))}, and the device has {version}"
+                )
+        return self.latency.timing(self.subnets.cost(exported.arch))
+
+
+def _fitted(subnets: Subnets, profile: Profile) -> LatencyModel:
+    return LatencyModel([subnets.cost(probe["arch"]) for probe in profile.probes], profile.probes)

@@ -1,0 +1,1 @@
+"""A stereo rig: its calibration, its frames, and whether they can be matched."""
