@@ -7,7 +7,6 @@ and two processes can share it if they take different parts. Each run has one th
 """
 
 import argparse
-import csv
 import json
 import os
 import resource
@@ -26,6 +25,7 @@ from nas3d.artifacts.cohort import Cohort
 from nas3d.datasets.phantoms import SPACING_MM, phantom
 from nas3d.runtime.class_metrics import Cases, interval
 from nas3d.runtime.scan_files import write_map
+from nas3d.tasks.ct_predictions import tested_cases
 
 RIVALS: dict[str, dict[str, Any]] = {
     "searched": {},
@@ -40,13 +40,7 @@ def train(run: Path, seed: int, minutes: float, **keys: Any) -> dict[str, Any]:
 
 
 def tested(run: Path) -> Cases:
-    """The run's test predictions, in the order of their sources."""
-    lines = (run / "test_predictions.csv").read_text().splitlines()
-    rows = sorted(csv.DictReader(lines), key=lambda row: row["source"])
-    classes = Cohort.load(run / "cohort").classes
-    chances = np.array([[float(row[f"p_{name}"]) for name in classes] for row in rows])
-    labels = [classes.index(row["label"]) for row in rows]
-    return Cases.of_scans(labels, chances, [row["patient"] for row in rows])
+    return tested_cases(run)[1]
 
 
 def difference(first: list[Cases], second: list[Cases]) -> str:
@@ -77,7 +71,7 @@ def nodules(runs: Path, data: Path, seeds: int, minutes: float) -> None:
     for seed, folder in enumerate(folders):
         test = train(folder, seed, minutes, data=data / "ct/nodules", k_fold="yes")["test"]
         print(f"nodules, seed {seed}: AUC {test['auc']} {test['auc_ci']} on {test['n']} cases")
-    scans = sorted(Cohort.load(folders[0] / "cohort").scans, key=lambda scan: scan["source"])
+    scans = sorted(Cohort.load(folders[0] / "cohort").scans, key=lambda scan: scan["hash"])
     sizes = np.log([scan["object_size"] for scan in scans])
     size_alone = Cases.of_scans(
         [int(scan["label"] == "malignant") for scan in scans],

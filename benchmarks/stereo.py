@@ -21,7 +21,8 @@ import numpy as np
 
 import nas3d
 from nas3d.datasets.bundled import motorcycle
-from nas3d.datasets.stereo_pairs import PairFiles, find_pairs
+from nas3d.datasets.stereo_layouts import find_pairs
+from nas3d.datasets.stereo_pairs import PairFiles
 from nas3d.runtime.backends import local_target, open_runner
 from nas3d.runtime.sgbm import Sgbm
 from nas3d.runtime.timing import time_in_turn

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-TRAIN_EXTRA = {"torch", "onnx", "safetensors", "skimage", "tensorboard"}
+MAX_PIXELS = 1 << 26  # of one image
+TRAIN_EXTRA = {"torch", "jinja2", "matplotlib", "onnx", "safetensors", "skimage", "tensorboard"}
 
 
 class Nas3dError(Exception):

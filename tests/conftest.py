@@ -31,6 +31,7 @@ TINY = {
     "scored_subnets": 4,
     "threads": 1,
     "device": "cpu",
+    "report": "no",
 }
 WITHOUT_TORCH = (
     "-c",
@@ -49,6 +50,7 @@ TINY_CT = {
     "k_fold": "no",
     "threads": 1,
     "device": "cpu",
+    "report": "no",
 }
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -146,7 +148,7 @@ def write_csv(path, rows, header=("patient", "path", "label")):
 def phantom_run(tmp_path_factory):
     run = tmp_path_factory.mktemp("runs") / "phantoms"
     settings = {"steps": 600, "volume": "20x20x28", "phantoms": 200, "candidates": 2, "threads": 1}
-    nas3d.search("ct", run, **settings)
+    nas3d.search("ct", run, **settings, report="no")
     return run
 
 

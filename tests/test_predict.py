@@ -10,7 +10,7 @@ from conftest import WITHOUT_TORCH, assert_one_error, command, contents, plain_f
 
 import nas3d
 from nas3d import Nas3dError
-from nas3d.datasets.stereo_pairs import find_pairs
+from nas3d.datasets.stereo_layouts import find_pairs
 from nas3d.runtime.images import read_disparity
 from nas3d.runtime.sgbm import Sgbm
 from nas3d.tasks.stereo_evaluation import score_pairs

@@ -9,7 +9,8 @@ from conftest import plain_folder, shifted_pair
 from nas3d import Nas3dError
 from nas3d.datasets.scenes import render_scene
 from nas3d.datasets.stereo_augment import random_crop, rescaled
-from nas3d.datasets.stereo_pairs import Pair, find_pairs, split_by_scene
+from nas3d.datasets.stereo_layouts import find_pairs
+from nas3d.datasets.stereo_pairs import Pair, split_by_scene
 from nas3d.datasets.textures import built_in_textures
 from nas3d.runtime.images import write_disparity
 from nas3d.tasks.stereo_data import StereoData, StereoOptions

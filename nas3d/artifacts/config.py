@@ -104,29 +104,37 @@ def build(kind: type[ConfigT], values: Mapping[str, Any], source: str) -> Config
         if field.name in values:
             try:
                 limits = field.metadata.get("range", (-math.inf, math.inf))
-                given[field.name] = _convert(values[field.name], hints[field.name], limits)
+                given[field.name] = _convert(values[field.name], hints[field.name], limits, source)
             except ValueError as error:
                 raise Nas3dError(f"{source}: '{field.name}' must be {error}") from error
     return kind(**given)
 
 
-def _convert(value: Any, hint: Any, limits: tuple[float, float]) -> Any:
+def _convert(value: Any, hint: Any, limits: tuple[float, float], source: str) -> Any:
     """`value` as `hint`, or a ValueError that says what it must be."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):  # X | None
-        return None if value is None else _convert(value, arguments[0], limits)
+        return None if value is None else _convert(value, arguments[0], limits, source)
+    if dataclasses.is_dataclass(hint) and isinstance(hint, type):
+        if not isinstance(value, dict):
+            raise ValueError("a list of mappings, such as [{name: value}]")
+        values = {_key(key): item for key, item in value.items()}
+        refuse_unknown(values, [hint], source)
+        return build(hint, values, source)
     if origin is dict:
         if not isinstance(value or {}, dict):
             raise ValueError("a mapping, such as {name: value}")
-        return {str(key): _convert(item, str, limits) for key, item in (value or {}).items()}
+        return {
+            str(key): _convert(item, str, limits, source) for key, item in (value or {}).items()
+        }
     if origin is tuple and arguments[-1] is ...:
         items = value if isinstance(value, list | tuple) else [] if value is None else [value]
-        return tuple(_convert(item, arguments[0], limits) for item in items)
+        return tuple(_convert(item, arguments[0], limits, source) for item in items)
     if origin is tuple:
         items = value.lower().split("x") if isinstance(value, str) else value
         if not isinstance(items, list | tuple) or len(items) != len(arguments):
             raise ValueError(f"{len(arguments)} numbers, in [brackets] or joined by x")
-        return tuple(_convert(item, arguments[0], limits) for item in items)
+        return tuple(_convert(item, arguments[0], limits, source) for item in items)
     if not isinstance(value, str | int | float | Path):
         raise ValueError("one value")
     if origin is typing.Literal:

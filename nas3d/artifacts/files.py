@@ -11,7 +11,7 @@ import shutil
 import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -68,15 +68,22 @@ def new_results(folder: Path, names: Sequence[str], overwrite: bool | None) -> I
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def walk(root: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
+    """As `os.walk`, but sorted, without hidden folders, and through links unless they loop."""
+    for here, folders, names in os.walk(root, followlinks=True):
+        above = {place.resolve() for place in (Path(here), *Path(here).parents)}
+        folders[:] = sorted(
+            name
+            for name in folders
+            if not name.startswith((".", "__MACOSX")) and Path(here, name).resolve() not in above
+        )
+        yield Path(here), folders, sorted(names)
+
+
 def visible_files(folder: Path) -> list[Path]:
     """Every file in or below `folder`, less hidden ones and what file browsers leave."""
-    found = []
-    for here, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        found += [
-            Path(here, name) for name in sorted(names) if name[0] != "." and name != "Thumbs.db"
-        ]
-    return found
+    files = (here / name for here, _, names in walk(folder) for name in names)
+    return [file for file in files if file.name[0] != "." and file.name != "Thumbs.db"]
 
 
 def naturally(name: str) -> str:
@@ -142,6 +149,12 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 def checksum(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def seen_test(seen: Mapping[str, Any]) -> Callable[[str], bool]:
+    """Whether a model, or one that it descends from, saw the case with a given digest."""
+    parts = [(part["salt"], set(part["hashes"])) for part in (seen, *seen.get("inherited", ()))]
+    return lambda digest: any(salted(digest, salt) in hashes for salt, hashes in parts)
 
 
 def salted(digest: str, salt: str) -> str:

@@ -26,6 +26,7 @@ SEARCH = "search"
 RETRAINED = "retrained-"
 NETWORK = "network.safetensors"
 BUNDLE = "bundle"
+REPORT = "report.html"
 PREDICTIONS = "test_predictions.csv"
 FILES = (CHECKPOINT, WEIGHTS, SCORES, SAMPLES, COHORT, COSTS, SEARCH, BUNDLE, RESULT, RECORD)
 
@@ -39,7 +40,7 @@ class Record:
     space: dict[str, str]
     """Its `name` and `fingerprint`."""
     plan: dict[str, Any]
-    """The `steps`, `scored_subnets` and `precision` that the config came to."""
+    """What the config came to: `steps`, `shards`, `scored_subnets`, `precision`, `options`."""
     seen: dict[str, Any]
     """A `salt`, and the salted `hashes` of the cases that train or validate."""
 
@@ -52,6 +53,7 @@ class Record:
             raise Nas3dError(f"{run} is not a run: it has no {RECORD}")
         names = [field.name for field in fields(cls)]
         content = read_json(run / RECORD, dict.fromkeys(names, dict), sealed=True)
+        content["plan"] = {"shards": 1, "options": {}} | content["plan"]
         return cls(*(content[name] for name in names))
 
 

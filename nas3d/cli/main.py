@@ -1,13 +1,15 @@
 """The commands. Each parses its arguments and calls one verb, which it imports only then."""
 
 import logging
+import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import nas3d
+from nas3d.artifacts.progress import speaks
 from nas3d.cli import device_commands, summaries  # noqa: F401 - it adds its commands
 from nas3d.cli.options import (
     Backend,
@@ -27,7 +29,18 @@ from nas3d.cli.options import (
     option,
     show,
 )
-from nas3d.errors import Nas3dError
+from nas3d.errors import MAX_PIXELS, Nas3dError
+
+Settings = Annotated[list[str] | None, typer.Argument(help="key=value, over the config's.")]
+
+
+def _overrides(settings: list[str] | None, *options: str) -> dict[str, Any]:
+    from nas3d.artifacts.config import parse_overrides
+
+    overrides = parse_overrides(settings or [])
+    for name in set(options) & set(overrides):
+        raise Nas3dError(f"'{name}' is an option here, not a key: see --help")
+    return overrides
 
 
 def _version(asked: bool) -> None:
@@ -61,16 +74,11 @@ def demo(
 def search(
     config: Annotated[str, typer.Argument(help="A YAML file, or a shipped name: stereo, ct, ...")],
     out: Annotated[Path, option("The run's folder.")],
-    settings: Annotated[list[str] | None, typer.Argument(help="key=value, over CONFIG's.")] = None,
+    settings: Settings = None,
     as_json: Json = False,
 ) -> None:
     """Train a supernet, or search and train a classifier. The same command resumes it."""
-    from nas3d.artifacts.config import parse_overrides
-
-    overrides = parse_overrides(settings or [])
-    if "out" in overrides:
-        raise Nas3dError("'out' is not a config key: use --out")
-    result = nas3d.search(config, out, **overrides)
+    result = nas3d.search(config, out, **_overrides(settings, "out"))
     show(result, as_json, summaries.search)
 
 
@@ -91,7 +99,10 @@ def extract(
     profile: Annotated[Path | None, option("Extract for the device that made this file.")] = None,
     data: Annotated[Path | None, option("Pairs or scans that calibrate int8.")] = None,
     space: Space = None,
-    seed: Annotated[int, option("Of the evolutionary search.", min=0)] = 0,
+    searcher: Annotated[
+        str, option("evolution, random, nni-tpe, nni-evolution or nni-random.")
+    ] = "evolution",
+    seed: Annotated[int, option("Of the searcher.", min=0)] = 0,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
@@ -112,6 +123,7 @@ def extract(
         profile=profile,
         data=data,
         space=space,
+        searcher=searcher,
         seed=seed,
         overwrite=overwrite,
     )
@@ -168,18 +180,71 @@ def predict(
         raise Nas3dError(f"{len(failed)} of {len(inputs)} scans have no prediction: {failed[0]}")
 
 
+@app.command(epilog="Example: nas3d adapt --data my_pairs minutes=20 --out runs/mine")
+def adapt(
+    data: Annotated[Path, option("Pairs from your camera, with true disparities or without.")],
+    out: Annotated[Path, option("The run's folder.")],
+    settings: Settings = None,
+    run: From = None,
+    truth: Annotated[bool, option("Use true disparities, if there are any.")] = True,
+    calib: Calib = None,
+    resized: Resized = False,
+    check: Check = True,
+    as_json: Json = False,
+) -> None:
+    """Fit the stereo supernet to a camera, for every later extraction. The same command resumes."""
+    overrides = _overrides(settings, "out", "data", "run", "truth", "calib", "resized", "check")
+    result = nas3d.adapt(
+        data, out, run=run, truth=truth, calib=calib, resized=resized, check=check, **overrides
+    )
+    show(result, as_json, summaries.search)
+
+
+@app.command(epilog="Example: nas3d choices easnet --out search_space.json")
+def choices(
+    config: Annotated[str, typer.Argument(help="A config, as for search; or a run's folder.")],
+    settings: Settings = None,
+    out: Annotated[Path | None, option("Write the choices here, in nni's format.")] = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """List a search space's choices, or export them for nni."""
+    show(nas3d.choices(config, out, overwrite, **_overrides(settings)), as_json, summaries.choices)
+
+
 @app.command(epilog="Example: nas3d evaluate model --data kitti2015")
 def evaluate(
     bundle: BundlePath,
     data: Annotated[Path, option("Stereo pairs with truth, or labelled scans.")],
     labels: Labels = None,
+    submission: Annotated[
+        Path | None, option("Stereo: write the files for a benchmark's server here.")
+    ] = None,
     backend: Backend = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
     """Measure a bundle on labelled data, less what it was trained or chosen on."""
-    result = nas3d.evaluate(bundle, data, labels, backend=backend, threads=threads)
+    result = nas3d.evaluate(
+        bundle, data, labels, submission=submission, backend=backend, threads=threads
+    )
     show(result, as_json, summaries.evaluate)
+
+
+@app.command(epilog="Example: nas3d report runs/ct --compare runs/resnet --out report.html")
+def report(
+    source: Annotated[Path, typer.Argument(help="A run or a bundle.")],
+    out: Annotated[Path, option("An HTML file.")],
+    compare: Annotated[
+        list[Path] | None, option("CT: a run on the same cohort. Repeatable.")
+    ] = None,
+    space: Space = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Write one page that opens offline, and names no patient or path."""
+    result = nas3d.report(source, out, compare=compare or (), space=space, overwrite=overwrite)
+    show(result, as_json, lambda _: f"Wrote {out}")
 
 
 @app.command(epilog="Example: nas3d cohort scans --labels labels.xlsx --out my_cohort")
@@ -216,9 +281,11 @@ def cam(
 
 def main(command: str | None = None) -> None:
     """Run the command line, or the one `command` that a script in tools/ stands for."""
+    # OpenCV reads this when it is first imported, and then refuses by an image's header alone.
+    os.environ["OPENCV_IO_MAX_IMAGE_PIXELS"] = str(MAX_PIXELS)
     log = logging.getLogger("nas3d")
     log.handlers = [logging.StreamHandler()]
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.INFO if speaks() else logging.ERROR)
     try:
         app([*([command] if command else []), *sys.argv[1:]], prog_name="nas3d")
     except OSError as error:

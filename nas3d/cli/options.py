@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from nas3d.artifacts.progress import speaks
+
 app = typer.Typer(
     help="Neural architecture search for stereo and 3D vision.",
     no_args_is_help=True,
@@ -20,7 +22,8 @@ def option(text: str, *names: str, **settings: Any) -> Any:
 
 
 def show(result: dict[str, Any], as_json: bool, summary: Callable[[dict[str, Any]], str]) -> None:
-    typer.echo(json.dumps(result) if as_json else summary(result))
+    if speaks():
+        typer.echo(json.dumps(result) if as_json else summary(result))
 
 
 Json = Annotated[bool, option("Print one JSON object.", "--json")]

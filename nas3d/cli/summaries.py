@@ -59,7 +59,22 @@ def _synthetic(result: Result) -> list[str]:
     return ["Made from synthetic phantoms, not from patients."] if result.get("synthetic") else []
 
 
+def _comparison(result: Result) -> str:
+    labels = " (model-labelled)" if result.get("labels") == "model-labelled" else ""
+    lines = [f"{result['run']}: {result['steps']} steps. On the held-out data{labels}:"]
+    for name, before in result["before"].items():
+        lines.append(f"  {name:9} before: {_brief(before)}; after: {_brief(result['after'][name])}")
+    kept = "It helped" if result["kept"] == "trained" else "It did not help, so it was undone"
+    return "\n".join([*lines, f"{kept}. Next: nas3d extract --from {result['run']} ..."])
+
+
+def choices(result: Result) -> str:
+    return "\n".join(f"{name}: {', '.join(map(str, x['_value']))}" for name, x in result.items())
+
+
 def search(result: Result) -> str:
+    if "kept" in result:
+        return _comparison(result)
     if "largest" in result:
         return (
             f"{result['run']}: {result['steps']} steps, "
@@ -138,6 +153,8 @@ def doctor(result: Result) -> str:
 
 
 def evaluate(result: Result) -> str:
+    if "submission" in result:
+        return predict(result | {"out": result["submission"], "frames": result["maps"]})
     if result["task"] == "ct":
         lines, unusable = _classification(result), len(result["left_out"])
     else:

@@ -99,6 +99,9 @@ def _work(name: str, args: Any, result: Tensor) -> dict[str, float]:
             "conv_outputs": outputs,
             "operators": 1,
         }
+    if name.startswith("conv_transpose"):
+        macs = inputs * math.prod(args[1].shape[1:])
+        return {"macs": macs, "matrix_macs": macs, "moved": outputs, "operators": 1}
     if name in _MATRIX:
         macs = outputs * args[0].shape[-1]
         return {"macs": macs, "matrix_macs": macs, "operators": 1}

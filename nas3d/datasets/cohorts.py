@@ -15,7 +15,8 @@ from nas3d.artifacts.cohort import ACCOUNTS, FILES, Cohort
 from nas3d.artifacts.files import new_results
 from nas3d.artifacts.progress import progress
 from nas3d.artifacts.sheets import write_sheet
-from nas3d.datasets.scan_listing import Entry, Listing, list_scans, ordered_classes
+from nas3d.datasets.listing import Entry, Listing
+from nas3d.datasets.scan_listing import list_scans, ordered_classes
 from nas3d.datasets.splits import check_given_splits, freeze, shortcut_auc
 from nas3d.errors import Nas3dError
 from nas3d.runtime.preprocessing import Preprocessing, Survey, check_kind, commonest_kind

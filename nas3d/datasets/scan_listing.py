@@ -7,13 +7,15 @@ import unicodedata
 import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from nas3d.artifacts.files import naturally, visible_files
 from nas3d.artifacts.sheets import WORKBOOK_SUFFIXES, readings
+from nas3d.datasets.ct_sets import as_published, class_folders
+from nas3d.datasets.listing import Entry, Listing
 from nas3d.errors import Nas3dError
 from nas3d.runtime.dicom import looks_like_dicom
 from nas3d.runtime.images import IMAGE_SUFFIXES
@@ -33,23 +35,7 @@ _SPLITS = {
 _NO_LABEL = {"", "na", "n/a", "#n/a", "nan", "null", "?", "-"}
 _NEGATIVE = re.compile(r"0|no|false|none|neg(ative)?|normal|benign|control|healthy|non?[-_ ].*")
 _HEADER_ROWS = 20
-
-
-@dataclass(frozen=True)
-class Entry:
-    source: str
-    patient: str
-    label: str
-    split: str = ""
-
-
-@dataclass
-class Listing:
-    entries: list[Entry] = field(default_factory=list)
-    left_out: list[dict[str, str]] = field(default_factory=list)
-
-    def leave_out(self, what: object, reason: object) -> None:
-        self.left_out.append({"what": str(what), "reason": str(reason)})
+_MOST_LABEL_BYTES = 1 << 22
 
 
 def list_scans(data: Path, labels: Path | None = None) -> Listing:
@@ -63,7 +49,7 @@ def list_scans(data: Path, labels: Path | None = None) -> Listing:
     elif labels:
         listing = _from_sheet(labels, data.resolve())
     else:
-        listing = _from_folders(data.resolve())
+        listing = as_published(data.resolve(), _from_folders(class_folders(data.resolve())))
     if not listing.entries:
         first = " ({what}: {reason})".format(**listing.left_out[0]) if listing.left_out else ""
         raise Nas3dError(
@@ -103,8 +89,11 @@ def ordered_classes(labels: set[str]) -> list[str]:
 def _from_medmnist(archive: Path) -> Listing:
     try:
         with np.load(archive, allow_pickle=False) as arrays:
+            sizes = [m.file_size for m in arrays.zip.infolist() if "_labels" in m.filename]
+            if sum(sizes) > _MOST_LABEL_BYTES:
+                raise Nas3dError(f"{archive} unpacks to over {_MOST_LABEL_BYTES:,} bytes of labels")
             labels = {split: arrays[f"{split}_labels"] for split in ("train", "val", "test")}
-    except (KeyError, ValueError, EOFError, zipfile.BadZipFile) as error:
+    except (KeyError, ValueError, EOFError, TypeError, MemoryError, zipfile.BadZipFile) as error:
         raise Nas3dError(f"{archive} is not a MedMNIST file: {error}") from error
     return Listing(
         [

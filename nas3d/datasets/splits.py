@@ -12,7 +12,7 @@ from sklearn.model_selection import StratifiedGroupKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from nas3d.datasets.scan_listing import Entry
+from nas3d.datasets.listing import Entry
 from nas3d.errors import Nas3dError
 from nas3d.runtime.class_metrics import Cases
 

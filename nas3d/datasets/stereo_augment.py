@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import cv2
 import numpy as np
@@ -11,22 +12,33 @@ import numpy as np
 from nas3d.datasets.stereo_pairs import Pair
 from nas3d.datasets.textures import smooth_noise
 
+Geometry = Literal["varied", "flipped", "kept"]
+
 
 def random_crop(
-    rng: np.random.Generator, pair: Pair, size: Sequence[int], max_disparity: float
+    rng: np.random.Generator,
+    pair: Pair,
+    size: Sequence[int],
+    max_disparity: float,
+    geometry: Geometry = "varied",
 ) -> Pair:
-    """A rescaled, maybe upturned window, its right view sheared and shifted to new disparities."""
+    """A window of `pair`: as it is if `geometry` is "kept", and maybe upturned if "flipped".
+
+    If "varied", it is also rescaled, and its right view sheared and shifted to new disparities.
+    """
+    varied = geometry == "varied"
     height, width = size
     known = pair.disparity[::4, ::4]
     known = known[np.isfinite(known)]
     far, near = np.percentile(known, (2, 98)) if known.size else (0, 0)
     zoom = math.exp(rng.uniform(-0.4, 0.3)) * min(1, max_disparity / max(near - far, 1))
     rows, columns = pair.disparity.shape
-    zoom = max(zoom, height / rows, width / columns)
+    zoom = max(zoom if varied else 1.0, height / rows, width / columns)
     left, top = (
         rng.uniform(0, max(0, n * zoom - m)) for n, m in ((columns, width), (rows, height))
     )
-    upright = rng.random() < 0.7
+    upright = geometry == "kept" or rng.random() < 0.7
+    left, top = (left, top) if varied else (round(left), round(top))
     window = np.array(
         [[zoom, 0, -left], [0, zoom, -top] if upright else [0, -zoom, top + height - 1]]
     )
@@ -34,12 +46,12 @@ def random_crop(
     truth = zoom * cv2.warpAffine(
         pair.disparity, window, (width, height), flags=cv2.INTER_NEAREST, borderValue=(math.nan,)
     )
-    shear = rng.normal(0, 0.06) if rng.random() < 0.5 else 0
+    shear = rng.normal(0, 0.06) if varied and rng.random() < 0.5 else 0
     truth += shear * np.arange(height, dtype=np.float32)[:, None]
     shift = 0.0
-    if np.isfinite(truth).any():
+    if varied and np.isfinite(truth).any():
         low, high = np.nanmin(truth), np.nanmax(truth)
-        shift = rng.random() ** 2 * max(0, max_disparity - (high - low)) - low
+        shift = float(rng.random() ** 2 * max(0, max_disparity - (high - low)) - low)
     truth += shift
     truth[truth > max_disparity] = np.nan
     moved = window - np.outer((1, 0), shear * window[1] + (0, 0, shift))

@@ -20,10 +20,12 @@ from nas3d.extraction.budget import Amount, Budget
 from nas3d.extraction.devices import Device, Elsewhere, ThisMachine
 from nas3d.extraction.selection import Candidate, excess, require_fit, select, timed
 from nas3d.extraction.subnets import Subnets
+from nas3d.extraction.tuners import searcher_named
 from nas3d.runtime.backends import CPU, local_target, precision_named
 from nas3d.search_spaces import check_space
 from nas3d.space import Arch, Space
 from nas3d.tasks.task import Size
+from nas3d.train.elastic import ELASTIC
 from nas3d.train.finished import TrainedRun
 
 log = logging.getLogger("nas3d")
@@ -46,6 +48,7 @@ def extract(
     profile: str | Path | None = None,
     data: str | Path | None = None,
     space: str | None = None,
+    searcher: str = "evolution",
     seed: int = 0,
     overwrite: bool = False,
 ) -> dict[str, Any]:
@@ -58,6 +61,7 @@ def extract(
     budget = Budget.parse(latency, fps, macs, params)
     if arch is None and budget == Budget():
         raise Nas3dError("give a budget, such as --latency 100ms, or an architecture with --arch")
+    search = searcher_named(searcher)
     check_free(Path(out), bundle.FILES, overwrite)
     if profile is None:
         target = local_target(backend, 1 if threads is None else threads, precision or "fp32")
@@ -88,11 +92,11 @@ def extract(
     if wanted is not None:
         chosen = timed(device, wanted)
         require_fit(device, chosen, budget, "this architecture")
-    if trained.config.strategy != "elastic":
+    if trained.config.strategy not in ELASTIC:
         chosen = _retrained(trained, device, budget, seed, wanted)
     elif wanted is None:
         error = AccuracyModel(trained.space, read_scores(trained.folder), task.objective)
-        chosen = select(device, error, budget, seed)
+        chosen = select(device, error, budget, seed, search)
     return write_subnet(Path(out), device, chosen, trained.record, budget, overwrite)
 
 
@@ -163,7 +167,7 @@ def write_subnet(
             **device.conditions,
             "size": list(subnets.shape["size"]),
         },
-        "seen": {key: record.seen[key] for key in ("salt", "hashes")},
+        "seen": {key: record.seen.get(key, []) for key in ("salt", "hashes", "inherited")},
     }
     files = {
         bundle.MODEL: exported.onnx,

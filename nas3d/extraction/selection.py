@@ -16,6 +16,7 @@ from nas3d.extraction.budget import Budget
 from nas3d.extraction.devices import Device
 from nas3d.extraction.evolution import evolve
 from nas3d.extraction.subnets import Exported
+from nas3d.extraction.tuners import Searcher
 from nas3d.runtime.timing import Timing
 from nas3d.space import Arch
 
@@ -61,7 +62,13 @@ def excess(device: Device, candidate: Candidate, budget: Budget, name: str) -> s
     return None
 
 
-def select(device: Device, error: Callable[[Arch], float], budget: Budget, seed: int) -> Candidate:
+def select(
+    device: Device,
+    error: Callable[[Arch], float],
+    budget: Budget,
+    seed: int,
+    search: Searcher = evolve,
+) -> Candidate:
     """The subnet of least predicted `error` whose 95th percentile fits."""
     subnets, space = device.subnets, device.subnets.space
     best = timed(device, space.smallest())
@@ -85,7 +92,7 @@ def select(device: Device, error: Callable[[Arch], float], budget: Budget, seed:
     rng = np.random.default_rng(seed)
     population, tried = [best.exported.arch], [best.exported.arch]
     for attempt in range(_ATTEMPTS):
-        population = evolve(space, predicted_error, fits, rng, population, 400 if attempt else 1200)
+        population = search(space, predicted_error, fits, rng, population, 400 if attempt else 1200)
         arch = next((arch for arch in population if arch not in tried), None)
         if arch is None or predicted_error(arch) >= predicted_error(best.exported.arch):
             break

@@ -61,11 +61,13 @@ class Subnets:
 
     def probe(self, arch: Arch) -> bytes:
         """A graph that is only good for timing: it is hardly calibrated."""
-        brief = [next(iter(self.task.calibration_batches()))]
+        batch = next(iter(self.task.calibration_batches()))
+        brief = [{name: tensor[:2] if tensor.ndim else tensor for name, tensor in batch.items()}]
         return self._graph(self.task.subnet(self.space, arch, brief), [self.feeds])
 
     def _graph(self, network: nn.Module, examples: Iterable[Feeds]) -> bytes:
-        model = export_onnx(self.task.graph(network, self.shape), self.inputs, self.task.outputs)
+        graph = self.task.graph(network.cpu(), self.shape)
+        model = export_onnx(graph, self.inputs, self.task.outputs)
         if self.precision == "int8":
             return to_int8(model, examples)
         return to_fp16(model) if self.precision == "fp16" else model

@@ -15,17 +15,28 @@ def evaluate(
     data: str | Path,
     labels: str | Path | None = None,
     *,
+    submission: str | Path | None = None,
     backend: str | None = None,
     threads: int | None = None,
 ) -> dict[str, Any]:
-    """The task's figures on `data`, less what the model was trained or chosen on."""
+    """The task's figures on `data`, less what the model was trained or chosen on.
+
+    With `submission`, a stereo bundle writes the files for a benchmark's server there instead.
+    """
     model = load(bundle, backend, threads, check=False)
     if (task := model.manifest["task"]) == "ct":
         from nas3d.tasks.ct_evaluation import evaluate_ct
 
+        if submission:
+            raise Nas3dError(f"{bundle} is a CT bundle, and submissions are for stereo")
         figures = evaluate_ct(model, Path(data), Path(labels) if labels else None)
     elif labels:
         raise Nas3dError(f"{bundle} is a stereo bundle, which takes no sheet of labels")
+    elif submission:
+        from nas3d.tasks.stereo_submission import write_submission
+
+        count = write_submission(model, Path(data), Path(submission))
+        figures = {"submission": str(submission), "maps": count}
     else:
         from nas3d.tasks.stereo_evaluation import evaluate_stereo
 

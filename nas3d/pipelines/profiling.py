@@ -44,16 +44,16 @@ def profile(
             raise Nas3dError(f"{folder} is a bundle, and only probes make a profile: omit --out")
         model = Model(Bundle.open(folder), backend, threads)
         check, subject = model.bundle.check(), f"{folder} on {model.target.backend}"
-        require_parity(model.runner(check), check, model.manifest["tolerances"], subject)
+        require_parity(model.runner(check), check, model.bundle.tolerances, subject)
         return _time_bundle(model.bundle, model.runner)
     if not (folder / PROBE_INDEX).exists():
         raise Nas3dError(f"{folder} is neither a bundle nor a folder made by `nas3d probes`")
-    if out is None or (out := Path(out)).is_dir():
+    if out is None or (file := Path(out)).is_dir():
         raise Nas3dError("name the profile's file, as in --out device.json")
-    check_free(out.parent, [out.name], overwrite)
+    check_free(file.parent, [file.name], overwrite)
     made = _time_probes(folder, backend, threads)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(out, made.to_bytes())
+    file.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(file, made.to_bytes())
     times = [probe["median_ms"] for probe in made.probes]
     figures = {"probes": len(times), "fastest_ms": min(times), "slowest_ms": max(times)}
     return {"out": str(out), "size": made.shape["size"]} | made.target | made.conditions | figures

@@ -42,7 +42,8 @@ class TensorRtRunner(Runner):
         weakref.finalize(self, self._owned.close)
         self._stream = self._own("cudaStreamDestroy", self._call("cudaStreamCreate"))
 
-        self.inputs, self._outputs, self._on_device = {}, {}, {}
+        self.inputs, self._on_device = {}, {}
+        self._outputs: dict[str, np.ndarray] = {}
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
             shape = tuple(engine.get_tensor_shape(name))
             count = math.prod(shape)

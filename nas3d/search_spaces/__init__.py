@@ -15,11 +15,15 @@ from torch import nn
 from nas3d.errors import Nas3dError
 from nas3d.search_spaces import covidnet3d, ct_baselines
 from nas3d.search_spaces.compact_ct import CompactCt
+from nas3d.search_spaces.easnet import EASNet
 from nas3d.search_spaces.elastic_stereo import ElasticStereo
+from nas3d.search_spaces.fadnetpp import FADNetPP
 from nas3d.space import Space
 
 SHIPPED: dict[str, Callable[..., nn.Module]] = {
     "elastic_stereo": ElasticStereo,
+    "easnet": EASNet,
+    "fadnetpp": FADNetPP,
     "compact_ct": CompactCt,
     "covidnet3d_s": partial(covidnet3d.CovidNet3D, covidnet3d.SMALL),
     "covidnet3d_l": partial(covidnet3d.CovidNet3D, covidnet3d.LARGE),
@@ -35,7 +39,9 @@ def load_space(reference: str, arguments: Mapping[str, Any], seed: int = 0) -> S
     try:
         inspect.signature(make).bind(**arguments)
     except TypeError as error:
-        raise Nas3dError(f"the space {name} is not one for this task: {error}") from error
+        raise Nas3dError(
+            f"the space {name} is not one for this task and these options: {error}"
+        ) from error
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         return Space(make(**arguments), name)

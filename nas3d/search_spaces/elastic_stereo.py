@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from nas3d.search_spaces.pretrained_features import PretrainedFeatures
 from nas3d.search_spaces.stereo_ops import (
     Estimate,
     correlate,
@@ -114,7 +115,7 @@ class Features(nn.Module):
 
     slab_width = SLAB
 
-    def __init__(self) -> None:
+    def __init__(self, encoder: str, weights: str) -> None:
         super().__init__()
         self.stem_width = 16
         self.context_width = width = Choice("features.width", (16, 32))
@@ -123,6 +124,7 @@ class Features(nn.Module):
             conv_norm(self.stem_width, width, stride=2),
             Repeat(Choice("features.depth", (0, 1)), lambda _: Residual(width)),
         )
+        self.pretrained = PretrainedFeatures(encoder, weights, width) if encoder else None
         self.embed = conv_norm(width, width, activation=None)
 
     def forward(self, views: Tensor, levels: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -131,6 +133,9 @@ class Features(nn.Module):
         stem = self.stem(views)
         shifted = F.pad(stem[batch:, :, :, 1:], (0, 1))  # the right view, 2 px further on
         encoded = self.encode(torch.cat([stem, shifted]))
+        if self.pretrained:
+            wider = self.pretrained(views)
+            encoded = encoded + torch.cat([wider, wider[batch:]])
         left, *rights = unit_vectors(self.embed(encoded)).split(batch)
         return correlate(left, rights, levels), encoded[:batch], stem[:batch]
 
@@ -189,12 +194,14 @@ class Refinement(nn.Module):
 
 
 class ElasticStereo(nn.Module):
-    def __init__(self) -> None:
+    """`encoder` names a timm model whose features join the matching ones; `weights` is its file."""
+
+    def __init__(self, encoder: str = "", weights: str = "") -> None:
         super().__init__()
         self.resolution: Any = Choice(
             "resolution", (0.5, 0.625, 0.75, 0.875, 1.0, 1.125, 1.25, 1.5)
         )
-        self.features = Features()
+        self.features = Features(encoder, weights)
         eighth = Scale("scale8", self.features, (16, 32), ((0, 1), (0, 1, 2)), (3,))
         sixteenth = Scale("scale16", eighth, (16, 32, 48), ((1, 2), (0, 1, 2)), (3,))
         coarsest = Scale("scale32", sixteenth, (32, 48, 64), ((1, 2), (0, 1)), (3, 5))

@@ -7,9 +7,12 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
+from nas3d.space import Conv, Width, conv_norm
+
+_IMAGENET = ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
 _TILE = 48  # left columns per matrix product
 
 
@@ -25,6 +28,19 @@ class Estimate(NamedTuple):
     level_px: float = 1.0
     cell_px: float = 1.0
     """The side of one of the h x w cells, which start at the image's top left corner."""
+    stages: tuple[Tensor, ...] = ()
+    """Earlier disparities for the loss: in pixels of the input, at its size or 1/2, 1/4, ..."""
+
+
+class ConfidenceHead(nn.Module):
+    """For a network published without confidence. It learns without changing the network."""
+
+    def __init__(self, width: Width) -> None:
+        super().__init__()
+        self.judge = nn.Sequential(conv_norm(width, 8, 1), Conv(8, 1, bias=True))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.judge(features.detach()).sigmoid()
 
 
 def sizes(tensor: Tensor) -> list[int]:
@@ -48,6 +64,27 @@ def resize(image: Tensor, height: int, width: int) -> Tensor:
     if sizes(image)[2:] == [height, width]:
         return image
     return F.interpolate(image, (height, width), mode="bilinear")
+
+
+def imagenet_views(left: Tensor, right: Tensor, multiple: int) -> Tensor:
+    """Both views in one batch, padded, and normalised by ImageNet's mean and deviation."""
+    mean, deviation = left.new_tensor(_IMAGENET).view(2, 3, 1, 1)
+    return pad_to((torch.cat([left, right]) - mean) / deviation, multiple)
+
+
+def sample(image: Tensor, columns: Tensor, rows: Tensor, outside: str = "zeros") -> Tensor:
+    """`image` between its pixels, at (B, h, w) places."""
+    height, width = sizes(image)[2:]
+    grid = torch.stack([(2 * columns + 1) / width - 1, (2 * rows + 1) / height - 1], -1)
+    return F.grid_sample(image.float(), grid, padding_mode=outside, align_corners=False)
+
+
+def warp(right: Tensor, disparity: Tensor) -> Tensor:
+    """The right view as the left camera would see it."""
+    batch, _, height, width = sizes(disparity)
+    columns = torch.arange(width, device=right.device) - disparity.reshape(batch, height, width)
+    rows = torch.arange(height, device=right.device, dtype=columns.dtype).view(1, height, 1)
+    return sample(right, columns, rows.expand(batch, height, width), "border")
 
 
 def pick_nearest(image: Tensor, height: int, width: int) -> Tensor:

@@ -16,6 +16,7 @@ from nas3d.space.values import Arch, Choice, Width, outcomes, resolve, segments
 
 PerAxis = Width | tuple[Width, ...]
 _CONVS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
+_TRANSPOSED = {1: nn.ConvTranspose1d, 2: nn.ConvTranspose2d, 3: nn.ConvTranspose3d}
 _NORMS = {1: nn.BatchNorm1d, 2: nn.BatchNorm2d, 3: nn.BatchNorm3d}
 
 
@@ -74,7 +75,7 @@ class _First(nn.Module):
 class Conv(Layer):
     """A convolution, padded to keep the size at stride 1. Smaller kernels are the centre taps.
 
-    Without `outputs` it is depthwise.
+    Without `outputs` it is depthwise. If `transposed`, it enlarges by its stride.
     """
 
     blends = ("inputs", "outputs", "kernel")
@@ -88,10 +89,11 @@ class Conv(Layer):
         stride: PerAxis = 1,
         dilation: PerAxis = 1,
         bias: bool = False,
+        transposed: bool = False,
         rank: int = 2,
     ) -> None:
         super().__init__()
-        self.inputs, self.outputs, self.rank = inputs, outputs, rank
+        self.inputs, self.outputs, self.rank, self.transposed = inputs, outputs, rank, transposed
         self.kernel, self.stride, self.dilation = (
             item if isinstance(item, tuple) else (item,) * rank
             for item in (kernel, stride, dilation)
@@ -120,9 +122,10 @@ class Conv(Layer):
             weight = weight * reduce(torch.minimum, masks)
         bias = None if self.bias is None else self._rows.take(self.bias, 0, binding)
         groups = len(weight) if self.outputs is None else 1
+        swapped = self.transposed and self.outputs is not None
         return stock(
-            _CONVS[self.rank],
-            {"weight": weight, "bias": bias},
+            (_TRANSPOSED if self.transposed else _CONVS)[self.rank],
+            {"weight": weight.transpose(0, 1) if swapped else weight, "bias": bias},
             in_channels=weight.shape[1] * groups,
             out_channels=len(weight),
             kernel_size=kernel,
@@ -164,7 +167,7 @@ class OneOf(Layer):
 
     blends = ("choice",)
 
-    def __init__(self, name: str, candidates: Mapping[str, nn.Module]) -> None:
+    def __init__(self, name: str, candidates: Mapping[Any, nn.Module]) -> None:
         super().__init__()
         self.choice = Choice(name, candidates)
         self.candidates = nn.ModuleList(candidates.values())

@@ -44,6 +44,7 @@ class CtTask(Task):
     outputs = ("logits", "cam")
     Options = CtOptions
     bf16_on_cpu = False  # it gives NaN gradients where a volume is two voxels deep
+    space_needs_data = True
     test_fold = 0
 
     @property
@@ -77,8 +78,11 @@ class CtTask(Task):
     def validation_batches(self) -> Iterable[Batch]:
         return self._data.batches("val")
 
+    def epoch_steps(self) -> float:
+        return len(self._data.training) / self.options.batch_size
+
     def most_steps(self) -> float:
-        return max(1000, _MOST_EPOCHS * len(self._data.training) / self.options.batch_size)
+        return max(1000, _MOST_EPOCHS * self.epoch_steps())
 
     def folds(self) -> list[Task]:
         tasks: list[Task] = [self]
@@ -97,7 +101,14 @@ class CtTask(Task):
     def infer(self, network: nn.Module, batch: Batch) -> Any:
         return self.apply(self.graph(network, self.shape()), batch)
 
-    def loss(self, output: Any, batch: Batch, teacher: Any = None, distill: float = 0) -> Tensor:
+    def loss(
+        self,
+        output: Any,
+        batch: Batch,
+        teacher: Any = None,
+        distill: float = 0,
+        weights: Sequence[float] = (),
+    ) -> Tensor:
         logits = output.logits.float()
         target = F.one_hot(batch["label"], logits.shape[1]).float()
         if teacher:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from nas3d.artifacts.cohort import INDEX, Cohort
-from nas3d.artifacts.files import salted
+from nas3d.artifacts.files import seen_test
 from nas3d.artifacts.progress import progress
 from nas3d.datasets.cohorts import report_left_out
-from nas3d.datasets.scan_listing import Entry, Listing, class_key, list_scans
+from nas3d.datasets.listing import Entry, Listing
+from nas3d.datasets.scan_listing import class_key, list_scans
 from nas3d.errors import Nas3dError
 from nas3d.runtime.class_metrics import Cases, class_figures
 from nas3d.runtime.ct import CtModel
@@ -31,7 +32,7 @@ def evaluate_ct(model: CtModel, data: Path, labels: Path | None) -> dict[str, An
             f"{labels or data} has the label '{min(unknown)}'; the model knows {known}"
         )
 
-    salt, seen = model.manifest["seen"]["salt"], set(model.manifest["seen"]["hashes"])
+    was_seen = seen_test(model.manifest["seen"])
     scored: dict[str, tuple[Entry, list[float]]] = {}
     met: list[str] = []
     for entry in progress("scoring scans", len(listing.entries), items=listing.entries):
@@ -40,7 +41,7 @@ def evaluate_ct(model: CtModel, data: Path, labels: Path | None) -> dict[str, An
         except (Nas3dError, OSError) as error:
             listing.leave_out(entry.source, error)
             continue
-        if salted(content := found.scan.content_hash, salt) in seen:
+        if was_seen(content := found.scan.content_hash):
             met.append(entry.patient)
         elif content in scored:
             listing.leave_out(entry.source, f"a duplicate of {scored[content][0].source}")

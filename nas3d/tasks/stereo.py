@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from nas3d.artifacts.files import checksum, salted
 from nas3d.artifacts.run import SAMPLES
-from nas3d.datasets.stereo_pairs import find_pairs
+from nas3d.datasets.stereo_layouts import find_pairs
 from nas3d.errors import Nas3dError
 from nas3d.export.tensors import load_groups, save_groups
 from nas3d.runtime.parity import Tolerance
@@ -31,6 +32,8 @@ MAX_SIDE = 4096
 MAX_DISPARITY = 1024
 _FULL_VALIDATION_MINUTES = 8
 _INT8_PAIRS = 8
+_LIGHTEST_CROP = (96, 192)
+_PARTS = ("calibration", "validation")
 _TOLERANCES = {"fp32": (0.99, 0.01), "fp16": (0.95, 0.25), "int8": (0.8, 1.0)}
 
 
@@ -45,38 +48,68 @@ class StereoTask(Task):
         return StereoData(self.options, self.seed, self.data)
 
     @cached_property
-    def _samples(self) -> dict[str, Batch]:
+    def _samples(self) -> dict[str, list[Batch]]:
         """The calibration and validation batches: the run's own, if there is a run."""
-        if self.folder is not None:
-            if not (self.folder / SAMPLES).exists():
-                raise Nas3dError(
-                    f"{self.folder / SAMPLES} is gone, and calibration needs data: restore it, "
-                    "or give --data with pairs like those of training"
-                )
-            return load_groups(self.folder / SAMPLES)
-        calibration = map(self.training_batch, range(self.options.calibration_batches))
-        return _numbered(
-            {"calibration": calibration, "validation": self._data.validation_batches()}
-        )
+        if self.folder is None:
+            return self._make_samples(1)
+        if not (self.folder / SAMPLES).exists():
+            raise Nas3dError(
+                f"{self.folder / SAMPLES} is gone, and calibration needs data: restore it, "
+                "or give --data with pairs like those of training"
+            )
+        groups = load_groups(self.folder / SAMPLES).items()
+        return {part: [b for name, b in groups if name.startswith(part)] for part in _PARTS}
+
+    def _make_samples(self, stride: int) -> dict[str, list[Batch]]:
+        steps = range(0, self.options.calibration_batches, stride)
+        return {
+            "calibration": list(map(self.training_batch, steps)),
+            "validation": self._data.validation_batches(stride),
+        }
 
     def prepare(self, run: Path, minutes: float | None, device: torch.device) -> None:
         # A short run keeps every few batches, or validating would take all of its time.
         stride = min(math.ceil(_FULL_VALIDATION_MINUTES / minutes), 8) if minutes else 1
-        parts = {"calibration": self.calibration_batches(), "validation": self.validation_batches()}
-        save_groups(run / SAMPLES, _numbered({part: parts[part][::stride] for part in parts}))
+        _save(run, self._make_samples(stride))
+
+    def calibrate_as(self, other: Task) -> None:
+        assert self.folder is not None
+        self._samples["calibration"] = list(other.calibration_batches())
+        _save(self.folder, self._samples)
 
     def seen(self, salt: str) -> dict[str, Any]:
-        pairs = self._data.training + self._data.held_out
-        return {"hashes": sorted(salted(checksum(pair.left), salt) for pair in pairs)}
+        lefts = [pair.left for pair in self._data.training + self._data.held_out]
+        with ThreadPoolExecutor(8) as readers:
+            return {
+                "hashes": sorted(salted(digest, salt) for digest in readers.map(checksum, lefts))
+            }
 
     def training_batch(self, step: int, half: int | None = None) -> Batch:
         return self._data.training_batch(step, half)
 
     def calibration_batches(self) -> list[Batch]:
-        return [batch for name, batch in self._samples.items() if name.startswith("calibration")]
+        return self._samples["calibration"]
 
     def validation_batches(self) -> list[Batch]:
-        return [batch for name, batch in self._samples.items() if name.startswith("validation")]
+        return self._samples["validation"]
+
+    def epoch_steps(self) -> float:
+        if not self._data.training:
+            raise Nas3dError("epochs count passes over data: give data=PATH, or steps or minutes")
+        return len(self._data.training) / self.options.batch_size
+
+    def lighter(self) -> dict[str, Any]:
+        options = self.options
+        few = {"calibration_batches": min(options.calibration_batches, 12)}
+        if options.batch_size > 2:
+            return few | {"batch_size": max(2, options.batch_size // 2)}
+        if options.crop[0] > _LIGHTEST_CROP[0] or options.crop[1] > _LIGHTEST_CROP[1]:
+            sides = zip(options.crop, _LIGHTEST_CROP, strict=True)
+            return few | {"crop": [min(side, max(least, side * 2 // 3)) for side, least in sides]}
+        return {}
+
+    def batch_elements(self) -> int:
+        return self.options.batch_size * math.prod(self.options.crop)
 
     def has_labels(self, batch: Batch) -> bool:
         return bool(batch["disparity"].isfinite().any())
@@ -84,8 +117,16 @@ class StereoTask(Task):
     def run(self, network: nn.Module, batch: Batch) -> Estimate:
         return Estimate(*network(*_views(batch).values(), int(batch["max_disparity"])))
 
-    def loss(self, output: Any, batch: Batch, teacher: Any = None, distill: float = 0) -> Tensor:
-        return stereo_loss(output, batch["disparity"], teacher, distill)
+    def loss(
+        self,
+        output: Any,
+        batch: Batch,
+        teacher: Any = None,
+        distill: float = 0,
+        weights: Sequence[float] = (),
+    ) -> Tensor:
+        robust = self.options.loss == "robust"
+        return stereo_loss(output, batch["disparity"], teacher, distill, weights, robust)
 
     def figures(self, outputs: Iterable[tuple[Any, Batch]]) -> dict[str, float]:
         rows = [
@@ -95,6 +136,8 @@ class StereoTask(Task):
         return {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}
 
     def graph(self, network: nn.Module, shape: dict[str, Any]) -> nn.Module:
+        if shape["max_disparity"] > (reach := getattr(network, "reach", math.inf)):
+            raise Nas3dError(f"this space matches up to {reach} px: lower --max-disparity")
         return _Deployed(network, shape["max_disparity"]).eval()
 
     def check_inputs(self, shape: dict[str, Any]) -> dict[str, Tensor]:
@@ -145,8 +188,9 @@ class StereoTask(Task):
         }
 
 
-def _numbered(parts: Mapping[str, Iterable[Batch]]) -> dict[str, Batch]:
-    return {f"{part}{i:06}": batch for part in parts for i, batch in enumerate(parts[part])}
+def _save(run: Path, samples: Mapping[str, list[Batch]]) -> None:
+    numbered = {f"{part}{i:06}": batch for part in _PARTS for i, batch in enumerate(samples[part])}
+    save_groups(run / SAMPLES, numbered)
 
 
 def _views(batch: Batch) -> dict[str, Tensor]:

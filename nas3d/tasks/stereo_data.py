@@ -6,20 +6,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
 
 from nas3d.artifacts.config import at_least, between
 from nas3d.datasets.scenes import render_scene
-from nas3d.datasets.stereo_augment import photograph, random_crop, rescaled
-from nas3d.datasets.stereo_pairs import Pair, PairFiles, find_pairs, split_by_scene
+from nas3d.datasets.stereo_augment import Geometry, photograph, random_crop, rescaled
+from nas3d.datasets.stereo_layouts import find_pairs
+from nas3d.datasets.stereo_pairs import Pair, PairFiles, split_by_scene
 from nas3d.datasets.textures import built_in_textures
 from nas3d.errors import Nas3dError
-from nas3d.tasks.task import Batch
+from nas3d.tasks.task import Batch, spread
 
 _TRAINING, _VALIDATION, _CHECK, _HALVES = range(4)  # random streams, so no scene is in two
 _REAL_TEXTURES = 32
+_KEPT_PIXELS = 1 << 24
 _REAL_VALIDATION_PAIRS = 24
 _REAL_VALIDATION_SIZE = (384, 768)
 _REAL_VALIDATION_DISPARITY = 192
@@ -30,9 +33,12 @@ class StereoOptions:
     batch_size: int = at_least(1, default=4)
     crop: tuple[int, int] = at_least(96, default=(160, 320))
     max_disparity: int = at_least(16, default=96)
+    loss: Literal["robust", "smooth_l1"] = "robust"
+    geometry: Geometry = "varied"
+    data_weights: tuple[float, ...] = at_least(1e-9, default=())
     real_share: float = between(0, 1, default=0.5)
     validation_share: float = between(0, 1, default=0.25)
-    validation_scenes: int = at_least(1, default=12)
+    validation_scenes: int = at_least(0, default=12)
     validation_size: tuple[int, int] = at_least(32, default=(256, 512))
     calibration_batches: int = at_least(1, default=6)
 
@@ -40,45 +46,71 @@ class StereoOptions:
 class StereoData:
     def __init__(self, options: StereoOptions, seed: int, folders: Sequence[Path]) -> None:
         self.options, self.seed = options, seed
-        splits = [split_by_scene(find_pairs(f), options.validation_share) for f in folders]
+        self._kept: dict[PairFiles, Pair] = {}
+        if options.data_weights and len(options.data_weights) != len(folders):
+            raise Nas3dError(f"data_weights needs a number for each of {len(folders)} data paths")
+        sets = [[pair for pair in find_pairs(folder) if not pair.for_testing] for folder in folders]
+        splits = [split_by_scene(pairs, options.validation_share) for pairs in sets]
         self.held_out = [pair for _, held in splits for pair in held]
         scenes = {pair.scene for pair in self.held_out}
-        self.training = [pair for pairs, _ in splits for pair in pairs if pair.scene not in scenes]
+        sets = [[pair for pair in pairs if pair.scene not in scenes] for pairs, _ in splits]
+        self.training = [pair for pairs in sets for pair in pairs]
+        if folders and not self.training:
+            raise Nas3dError(f"{folders[0]} holds only test pairs, which never train")
+        weights = options.data_weights or list(map(len, sets))
+        self._odds = {
+            pair: weight / len(pairs)
+            for pairs, weight in zip(sets, weights, strict=True)
+            for pair in pairs
+        }
+        self._pools = {half: self._pool(half) for half in (None, 0, 1)}
+
+    def _pool(self, half: int | None) -> tuple[list[PairFiles], np.ndarray]:
+        """The pairs to draw from, and their cumulative odds."""
+        pairs = self.training if half is None else split_by_scene(self.training, 0.5)[half]
+        return pairs, np.cumsum([self._odds[pair] for pair in pairs])
 
     @cached_property
     def _textures(self) -> list[np.ndarray]:
-        real = [files.read().left for files in _spread(self.training, _REAL_TEXTURES)]
+        real = [files.read().left for files in spread(self.training, _REAL_TEXTURES)]
         return [*built_in_textures(), *(view[:768, :768].astype(np.uint8) for view in real)]
 
     def training_batch(self, step: int, half: int | None = None) -> Batch:
         rng = np.random.default_rng(
             [self.seed, _TRAINING if half is None else _HALVES + half, step]
         )
-        real = self.training if half is None else split_by_scene(self.training, 0.5)[half]
-        pairs = [self._training_pair(rng, real) for _ in range(self.options.batch_size)]
+        pairs = [self._training_pair(rng, half) for _ in range(self.options.batch_size)]
         return as_batch(pairs, self.options.max_disparity)
 
-    def _training_pair(self, rng: np.random.Generator, real: list[PairFiles]) -> Pair:
+    def _training_pair(self, rng: np.random.Generator, half: int | None) -> Pair:
+        options, (real, odds) = self.options, self._pools[half]
         # Some pairs are enlarged, as a subnet with a high working resolution sees them.
-        zoom = rng.uniform(1, 1.6) if rng.random() < 0.3 else 1
-        size = [round(side / zoom) for side in self.options.crop]
-        reach = (self.options.max_disparity - 2) / zoom
-        if real and rng.random() < self.options.real_share:
-            files = real[rng.integers(len(real))]
-            pair = random_crop(rng, files.read(), size, reach)
+        zoom = rng.uniform(1, 1.6) if options.geometry == "varied" and rng.random() < 0.3 else 1
+        size = [round(side / zoom) for side in options.crop]
+        reach = (options.max_disparity - 2) / zoom
+        if real and rng.random() < options.real_share:
+            files = real[int(np.searchsorted(odds, rng.random() * odds[-1]))]
+            pair = random_crop(rng, self._read(files), size, reach, options.geometry)
         else:
             pair = render_scene(rng, self._textures, size, reach)
-        return rescaled(photograph(rng, pair), *self.options.crop)
+        return rescaled(photograph(rng, pair), *options.crop)
 
-    def validation_batches(self) -> list[Batch]:
+    def _read(self, files: PairFiles) -> Pair:
+        """A small set is kept in memory, as decoding takes longer than all the rest."""
+        pair = self._kept.get(files) or files.read()._replace(visible=None)
+        if len(self.training) * pair.disparity.size <= _KEPT_PIXELS:
+            self._kept[files] = pair
+        return pair
+
+    def validation_batches(self, stride: int = 1) -> list[Batch]:
         """One pair each, with truth on the pixels that figures count."""
         options = self.options
         batches = []
-        for index in range(options.validation_scenes):
+        for index in range(0, options.validation_scenes or 4 * (not self.held_out), stride):
             rng = np.random.default_rng([self.seed, _VALIDATION, index])
             pair = _scene(rng, options.validation_size, options.max_disparity)
             batches.append(as_batch([pair._replace(disparity=pair.scored)], options.max_disparity))
-        for files in _spread(self.held_out, _REAL_VALIDATION_PAIRS):
+        for files in spread(self.held_out, _REAL_VALIDATION_PAIRS)[::stride]:
             pair = files.read()
             if not np.isfinite(pair.scored).any():
                 raise Nas3dError(f"{files.truth} has no valid disparity, so it cannot validate")
@@ -112,11 +144,6 @@ def _validation_window(pair: Pair) -> Pair:
         window.append(slice(start, start + most))
     rows, columns = window
     return Pair(pair.left[rows, columns], pair.right[rows, columns], pair.disparity[rows, columns])
-
-
-def _spread(items: list, most: int) -> list:
-    """At most `most` of `items`, evenly spaced."""
-    return items[:: -(-len(items) // most) or 1]
 
 
 def as_batch(pairs: Sequence[Pair], max_disparity: int) -> Batch:

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from nas3d.artifacts.files import checksum, salted
-from nas3d.datasets.stereo_pairs import PairFiles, find_pairs
+from nas3d.artifacts.files import checksum, seen_test
+from nas3d.datasets.stereo_layouts import find_pairs
+from nas3d.datasets.stereo_pairs import PairFiles
 from nas3d.errors import Nas3dError
 from nas3d.runtime.stereo import StereoModel
 from nas3d.runtime.stereo_metrics import disparity_errors
@@ -20,8 +21,9 @@ _RESAMPLES = 2000
 def evaluate_stereo(model: StereoModel, data: Path) -> dict[str, Any]:
     """Pairs that the model was trained or chosen on are left out and counted."""
     pairs = find_pairs(data)
-    salt, seen = model.manifest["seen"]["salt"], set(model.manifest["seen"]["hashes"])
-    fresh = [pair for pair in pairs if salted(checksum(pair.left), salt) not in seen]
+    pairs = [pair for pair in pairs if pair.for_testing] or pairs
+    was_seen = seen_test(model.manifest["seen"])
+    fresh = [pair for pair in pairs if not was_seen(checksum(pair.left))]
     if not fresh:
         raise Nas3dError(
             f"the model was trained or chosen on all {len(pairs)} pairs in {data}, "

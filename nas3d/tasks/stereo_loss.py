@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -14,18 +18,44 @@ _RIGHT_WITHIN_PX = 2  # confidence is the chance of an error below this
 
 
 def stereo_loss(
-    estimate: Estimate, truth: Tensor, teacher: Estimate | None = None, distill: float = 0
+    estimate: Estimate,
+    truth: Tensor,
+    teacher: Estimate | None = None,
+    distill: float = 0,
+    weights: Sequence[float] = (),
+    robust: bool = True,
 ) -> Tensor:
+    """`weights` go to the result and then to its stages, over and over; without, it alone counts.
+
+    The `robust` loss is the log of the error, and cross-entropy on the scores; else smooth L1.
+    """
     known = truth.isfinite()
     truth = torch.where(known, truth, 0)
     weight = known / known.sum().clamp(min=1)
-    error = (estimate.disparity - truth).abs()
-
+    right = (estimate.disparity - truth).abs() < _RIGHT_WITHIN_PX
     confidence = estimate.confidence.float().clamp(1e-5, 1 - 1e-5)
-    surprise = -torch.where(error < _RIGHT_WITHIN_PX, confidence, 1 - confidence).log()
-    loss = ((_DISPARITY_WEIGHT * error.log1p() + _CONFIDENCE_WEIGHT * surprise) * weight).sum()
+    surprise = -torch.where(right, confidence, 1 - confidence).log()
+    loss = _CONFIDENCE_WEIGHT * (surprise * weight).sum()
 
-    if estimate.scores is not None:
+    stages = (estimate.disparity, *estimate.stages)
+    for disparity, factor in zip(
+        stages, itertools.cycle(weights) if weights else [1], strict=False
+    ):
+        target, share = truth, weight
+        if disparity.shape != truth.shape:  # a coarser stage, still in full-size pixels
+            side = 2 ** math.ceil(
+                math.log2(max(truth.shape[n] / disparity.shape[n] for n in (2, 3)))
+            )
+            sums = F.pad(torch.cat([truth * weight, weight], 1), (0, side - 1, 0, side - 1))
+            total, share = F.avg_pool2d(sums, side, divisor_override=1).split(1, 1)
+            target = total / share.clamp(min=1e-20)
+        if robust:
+            penalty = _DISPARITY_WEIGHT * (disparity - target).abs().log1p()
+        else:
+            penalty = F.smooth_l1_loss(disparity, target, reduction="none")
+        loss = loss + factor * (penalty * share).sum()
+
+    if robust and estimate.scores is not None:
         target = _level_targets(estimate, truth, weight)
         if teacher and teacher.scores is not None and teacher.scores.shape == target.shape:
             taught = teacher.scores.detach().softmax(-1) / target[..., 0].numel()

@@ -28,6 +28,7 @@ class Task(ABC):
     Options: ClassVar[type[Any]]
     """A dataclass of the task's own config keys."""
     bf16_on_cpu: ClassVar[bool] = True
+    space_needs_data: ClassVar[bool] = False
 
     def __init__(self, options: Any, seed: int, data: Iterable[Path] = ()) -> None:
         self.options, self.seed, self.data = options, seed, list(data)
@@ -61,6 +62,21 @@ class Task(ABC):
     def has_labels(self, batch: Batch) -> bool:
         return True
 
+    def calibrate_as(self, other: Task) -> None:  # noqa: B027
+        """Store `other`'s calibration batches in place of the run's own, if the task can."""
+
+    @abstractmethod
+    def epoch_steps(self) -> float:
+        """Batches in one pass over the training data."""
+
+    def lighter(self) -> dict[str, Any]:
+        """Changes to the options that make a batch cheaper, if any are left."""
+        return {}
+
+    def batch_elements(self) -> int:
+        """The pixels or voxels in a training batch, for a task that can be `lighter`."""
+        raise NotImplementedError
+
     def most_steps(self) -> float:
         """Past this, a time budget would only let one network learn its data by heart."""
         return math.inf
@@ -79,8 +95,18 @@ class Task(ABC):
     def run(self, network: nn.Module, batch: Batch) -> Any: ...
 
     @abstractmethod
-    def loss(self, output: Any, batch: Batch, teacher: Any = None, distill: float = 0) -> Tensor:
-        """`teacher` is a larger network's output, and `distill` its share of the target."""
+    def loss(
+        self,
+        output: Any,
+        batch: Batch,
+        teacher: Any = None,
+        distill: float = 0,
+        weights: Sequence[float] = (),
+    ) -> Tensor:
+        """`teacher` is a larger network's output, and `distill` its share of the target.
+
+        `weights` are for a network that gives its result in several stages.
+        """
 
     @abstractmethod
     def figures(self, outputs: Iterable[tuple[Any, Batch]]) -> dict[str, float]: ...

@@ -19,8 +19,9 @@ from nas3d.artifacts.run import CHECKPOINT, NETWORK, RESULT, RETRAINED, SEARCH
 from nas3d.export.tensors import load_tensors, save_tensors
 from nas3d.space import Arch, Space
 from nas3d.tasks.task import Task
-from nas3d.train.config import Config, fresh_space, pinned_choices
+from nas3d.train.config import Config, fresh_space, load_pretrained, pinned_choices
 from nas3d.train.gumbel import Gumbel, Table, likely_archs
+from nas3d.train.ranks import Ranks
 from nas3d.train.strategy import Strategy
 from nas3d.train.trainer import Trainer
 
@@ -41,6 +42,7 @@ class Phases:
     task: Task
     device: torch.device
     plan: dict[str, Any]
+    ranks: Ranks = Ranks()  # noqa: RUF009 - it is frozen
 
     def choose(self, log_costs: Table) -> Arch:
         """The candidate that validates best after brief training."""
@@ -70,16 +72,16 @@ class Phases:
 
     def _search(self, space: Space, log_costs: Table) -> Table:
         folder = self.folder / SEARCH
-        if not (folder / RESULT).exists():
+        if not self.ranks.once((folder / RESULT).exists):
             strategy = Gumbel(space, self.task, self.config, log_costs)
             self._run(strategy, folder, SEARCH_STEPS)
-            self._finish(folder, {"chances": strategy.chances()})
+            self.ranks.once(lambda: self._finish(folder, {"chances": strategy.chances()}))
         return self.chances(space)
 
     def retrain(self, space: Space, arch: Arch) -> nn.Module:
         """`arch` trained from scratch for the run's full steps, unless it already was."""
         name = RETRAINED + hashlib.sha256(str(space.active(arch)).encode()).hexdigest()[:8]
-        self._train(name, arch, 1)
+        self._train(name, arch, 1, keep=True)
         return space.restore(arch, load_tensors(self.folder / name / NETWORK))
 
     def retrained(self) -> list[Arch]:
@@ -88,21 +90,31 @@ class Phases:
         results.sort(key=lambda result: result["figures"][self.task.objective])
         return [result["arch"] for result in results]
 
-    def _train(self, name: str, arch: Arch, share: float) -> dict[str, Any]:
+    def _train(self, name: str, arch: Arch, share: float, keep: bool = False) -> dict[str, Any]:
         folder = self.folder / name
-        if not (folder / RESULT).exists():
-            space = fresh_space(self.config, self.task)
-            self._run(Strategy(space, self.task, arch), folder, share)
-            network = self.task.subnet(space, arch)
-            if name.startswith(RETRAINED):
+        if self.ranks.once((folder / RESULT).exists):
+            return self._result(folder)
+        space = fresh_space(self.config, self.task)
+        trainer = self._run(Strategy(space, self.task, arch), folder, share)
+
+        def finish() -> None:
+            figures = trainer.figures.get("network")
+            if keep or not figures:
+                network = self.task.subnet(space, arch)
+                figures = figures or self.task.validate(network)
+            if keep:
                 save_tensors(folder / NETWORK, network.state_dict())
-            self._finish(folder, {"arch": arch, "figures": self.task.validate(network)})
+            self._finish(folder, {"arch": arch, "figures": figures})
+
+        self.ranks.once(finish)
         return self._result(folder)
 
-    def _run(self, strategy: Strategy, folder: Path, share: float) -> None:
+    def _run(self, strategy: Strategy, folder: Path, share: float) -> Trainer:
         folder.mkdir(parents=True, exist_ok=True)
-        trainer = Trainer(strategy, self.config, self.device, self.plan["precision"])
+        load_pretrained(strategy.space)
+        trainer = Trainer(strategy, self.config, self.device, self.plan, self.ranks)
         trainer.train(folder, math.ceil(share * self.plan["steps"]), folder.name)
+        return trainer
 
     @staticmethod
     def _finish(folder: Path, result: dict[str, Any]) -> None:

@@ -22,21 +22,33 @@ from nas3d.search_spaces import load_space
 from nas3d.space import Option, Space
 from nas3d.tasks.registry import task_named
 from nas3d.tasks.task import Task
+from nas3d.train.schedule import Decay, Phase
 
-_LENGTHS = ("steps", "minutes")
-_LOCAL = ("data", "labels", "device", "threads", "workers")  # may change between the parts of a run
+SHIPPED_START = "shipped"
+_LENGTHS = ("steps", "minutes", "epochs")
+# These may change between the parts of a run. What the paths hold is checked by its hashes.
+_LOCAL = ("data", "labels", "start", "teacher", "device", "threads", "workers", "report")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
     task: str = "stereo"
     space: str = "elastic_stereo"
-    strategy: Literal["elastic", "gumbel", "random"] = "elastic"
+    space_options: dict[str, str] = field(default_factory=dict)
+    strategy: Literal["elastic", "shrinking", "gumbel", "random"] = "elastic"
     data: tuple[str, ...] = ()
     seed: int = between(0, 2**32 - 1, default=0)
     steps: int | None = at_least(1, default=None)
     minutes: float | None = at_least(0.01, default=None)
+    epochs: float | None = at_least(1e-3, default=None)
+    start: str | None = None
+    teacher: str | None = None
 
+    phases: tuple[Phase, ...] = ()
+    shards: int | None = between(1, 4096, default=None)
+    lighten: Literal["yes", "no"] = "no"
+    optimizer: Literal["muon", "adam", "amsgrad"] = "muon"
+    decay: Decay = "linear"
     learning_rate: float = at_least(0, default=1e-2)
     weight_decay: float = at_least(0, default=0.02)
     random_subnets: int = at_least(0, default=1)
@@ -51,6 +63,7 @@ class Config:
     candidates: int = at_least(1, default=4)
     precision: Literal["auto", "bf16", "fp32"] = "auto"
 
+    report: Literal["yes", "no"] = "yes"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: int | None = at_least(1, default=None)
     workers: int | None = at_least(0, default=None)
@@ -64,8 +77,8 @@ def load_config(name: str | Path, overrides: Mapping[str, Any]) -> tuple[Config,
         values.update(dict.fromkeys(_LENGTHS))
     values.update(_anchored(overrides, Path.cwd(), str(name)))
     config, task = parse_config(values, str(name))
-    if (config.steps is None) == (config.minutes is None):
-        raise Nas3dError(f"{name}: set either 'steps' or 'minutes'")
+    if sum(getattr(config, key) is not None for key in _LENGTHS) != 1:
+        raise Nas3dError(f"{name}: set either 'steps' or 'minutes' or 'epochs'")
     return config, task
 
 
@@ -83,7 +96,14 @@ def as_stored(config: Config, task: Task) -> dict[str, Any]:
 
 
 def fresh_space(config: Config, task: Task) -> Space:
-    return load_space(config.space, task.space_arguments(), config.seed)
+    return load_space(config.space, task.space_arguments() | config.space_options, config.seed)
+
+
+def load_pretrained(space: Space) -> None:
+    """Give pretrained parts their weights. Only training needs them, so only it may download."""
+    for module in space.supernet.modules():
+        if callable(load := getattr(module, "load_pretrained", None)):
+            load()
 
 
 def pinned_choices(config: Config, space: Space) -> dict[str, Option]:
@@ -110,6 +130,12 @@ def _anchored(values: Mapping[str, Any], folder: Path, source: str) -> dict[str,
         anchored["data"] = [absolute(path) for path in given.data]
     if isinstance(values.get("labels"), str | Path):
         anchored["labels"] = absolute(values["labels"])
+    for key in ("start", "teacher"):
+        if getattr(given, key) not in (None, SHIPPED_START):
+            anchored[key] = absolute(getattr(given, key))
+    if "weights" in given.space_options:
+        weights = absolute(given.space_options["weights"])
+        anchored["space_options"] = given.space_options | {"weights": weights}
     if ".py:" in given.space:
         anchored["space"] = absolute(given.space)
     return anchored

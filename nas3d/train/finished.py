@@ -13,6 +13,7 @@ from nas3d.space import Space
 from nas3d.tasks.task import Task
 from nas3d.train.candidates import Phases
 from nas3d.train.config import Config, fresh_space, parse_config
+from nas3d.train.elastic import ELASTIC
 from nas3d.train.plan import pick_device
 
 
@@ -36,6 +37,7 @@ class TrainedRun:
         """`space_reference` says where a user's own space is, if not where it was in training."""
         record = Record.load(run)
         config, task = parse_config(record.config, str(run / RECORD))
+        task.options = replace(task.options, **record.plan["options"])
         # The package carries no data, so the shipped run is calibrated on procedural scenes.
         task.folder = None if run == SHIPPED_RUN else run
         if space_reference is not None:
@@ -47,7 +49,9 @@ class TrainedRun:
                 raise Nas3dError(f"{run} needs its space's code: pass --space FILE.py:ClassName")
         trained = cls(run, record, config, task, fresh_space(config, task))
         check_space(trained.space, record.space, run)
-        if config.strategy == "elastic" and len(read_scores(run)) == record.plan["scored_subnets"]:
+        if config.strategy in ELASTIC and len(read_scores(run)) >= (
+            record.plan["scored_subnets"] or 1
+        ):
             trained.space.supernet.load_state_dict(load_tensors(run / WEIGHTS))
         elif not trained.phases.retrained():
             raise Nas3dError(f"{run} is not finished: run its search command again to resume it")

@@ -14,6 +14,7 @@ from nas3d.space.relaxation import gumbel_softmax
 from nas3d.tasks.task import Batch, Task
 from nas3d.train.config import Config, pinned_choices
 from nas3d.train.optimizer import optimizer_state, restore_optimizer
+from nas3d.train.schedule import Moment
 from nas3d.train.strategy import Strategy
 
 Table = Mapping[str, Sequence[float]]  # a number for each option of each choice
@@ -37,12 +38,11 @@ class Gumbel(Strategy):
         self._blended = sorted(space.blendable) if config.sampling == "soft" else []
 
     def backward(
-        self, batches: Sequence[Batch], rng: np.random.Generator, cast: torch.autocast, done: float
+        self, batches: Sequence[Batch], rng: np.random.Generator, cast: torch.autocast, now: Moment
     ) -> Tensor:
         first, last = self.config.temperature
-        self._temperature = first * (last / first) ** done
-        self._adam.zero_grad()
-        if done >= _WARM_UP:
+        self._temperature = first * (last / first) ** now.done
+        if now.done >= _WARM_UP:
             loss = self._architecture_loss(batches[1], rng, cast)
             if not loss.isfinite():
                 return loss.detach()
@@ -92,8 +92,12 @@ class Gumbel(Strategy):
             output = self.task.run(network, batch)
         return self.task.loss(output, batch)
 
+    def learnt(self) -> list[Tensor]:
+        return list(self.logits.values())
+
     def update(self) -> dict[str, float]:
         self._adam.step()
+        self._adam.zero_grad()
         return {"train/temperature": self._temperature} | {
             f"choices/{name}/{option}": chance
             for name, chances in self.chances().items()

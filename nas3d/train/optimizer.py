@@ -1,4 +1,4 @@
-"""Muon on convolution and linear weights, AdamW on the rest, and their learning-rate schedule."""
+"""The optimiser: Muon on convolution and linear weights and AdamW on the rest, or plain Adam."""
 
 from __future__ import annotations
 
@@ -7,42 +7,40 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-_WARM_UP_STEPS = 50
-_DECAY_SHARE = 0.7
+from nas3d.train.config import Config
+from nas3d.train.muon import Muon
+
 _CLIP_NORM = 2.0
 
 
-def rate_factor(step: int, steps: int) -> float:
-    """Warms up, holds, then falls linearly to 0."""
-    warm_up = min(_WARM_UP_STEPS, steps / 10)
-    return min(1, (step + 1) / warm_up, (steps - step) / (_DECAY_SHARE * steps))
-
-
 class Optimizer:
-    def __init__(self, network: nn.Module, weight_decay: float) -> None:
-        self._weights = [weight for weight in network.parameters() if weight.requires_grad]
-        # Muon takes matrices, so it gets flat views that share each kernel's memory.
-        self._matrices = {w: w.detach().view(len(w), -1) for w in self._weights if w.ndim > 1}
-        vectors = [weight for weight in self._weights if weight.ndim <= 1]
-        self.parts: list[torch.optim.Optimizer] = [
-            torch.optim.Muon(
-                [{"params": list(self._matrices.values())}],
-                weight_decay=weight_decay,
-                adjust_lr_fn="match_rms_adamw",
-            ),
-            torch.optim.AdamW([{"params": vectors}], weight_decay=0, foreach=True),
-        ]
+    def __init__(self, network: nn.Module, config: Config) -> None:
+        self.weights = [weight for weight in network.parameters() if weight.requires_grad]
+        kernels = [weight for weight in self.weights if weight.ndim > 1]
+        vectors = [{"params": [weight for weight in self.weights if weight.ndim <= 1]}]
+        if config.optimizer == "muon":
+            first: torch.optim.Optimizer = Muon(kernels, config.weight_decay)
+        else:
+            amsgrad = config.optimizer == "amsgrad"
+            first = torch.optim.Adam(
+                kernels, weight_decay=config.weight_decay, amsgrad=amsgrad, fused=True
+            )
+        self.parts = [first, torch.optim.AdamW(vectors, weight_decay=0, foreach=True)]
+
+    def reset(self) -> None:
+        for part in self.parts:
+            part.state.clear()
 
     def step(self, rate: float) -> bool:
         """Apply and clear the gradients. If they are not finite, change nothing and say False."""
-        finite = bool(nn.utils.clip_grad_norm_(self._weights, _CLIP_NORM, foreach=True).isfinite())
+        finite = bool(nn.utils.clip_grad_norm_(self.weights, _CLIP_NORM, foreach=True).isfinite())
         if finite:
-            for weight, matrix in self._matrices.items():
-                matrix.grad = None if weight.grad is None else weight.grad.reshape(matrix.shape)
+            for weight in self.weights:
+                weight.grad = None if weight.grad is None else weight.grad.contiguous()
             for part in self.parts:
                 part.param_groups[0]["lr"] = rate
                 part.step()
-        for weight in self._weights:
+        for weight in self.weights:
             weight.grad = None
         return finite
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nas3d.space import Arch, Space
 from nas3d.tasks.task import Batch, Task
+from nas3d.train.schedule import Moment, Phase
 
 
 class Strategy:
@@ -22,14 +23,21 @@ class Strategy:
         self.space, self.task, self.arch = space, task, arch
 
     def backward(
-        self, batches: Sequence[Batch], rng: np.random.Generator, cast: torch.autocast, done: float
+        self, batches: Sequence[Batch], rng: np.random.Generator, cast: torch.autocast, now: Moment
     ) -> Tensor:
-        """Accumulate a step's gradients, and return its loss. `done` runs from 0 to 1."""
+        """Accumulate a shard's gradients, and return its loss."""
         with cast:
             output = self.task.run(self.space.bind(self.arch), batches[0])
-        loss = self.task.loss(output, batches[0])
+        loss = self.task.loss(output, batches[0], weights=now.phase.loss_weights)
         loss.backward()
         return loss.detach()
+
+    def begin(self, phase: Phase) -> None:
+        """Called before the first step of each phase but the first."""
+
+    def learnt(self) -> list[Tensor]:
+        """What gets gradients besides the supernet's weights."""
+        return []
 
     def update(self) -> dict[str, float]:
         """Called once the weights have taken the step. Returns values for TensorBoard."""

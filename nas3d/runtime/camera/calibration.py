@@ -61,7 +61,9 @@ class Calibration:
 
     def _at(self, height: int, width: int, resized: bool) -> Calibration:
         if self.size is None:
-            matrix = self.lenses[0].matrix if self.lenses else (self.projections or ())[0]
+            (matrix, *_) = [lens.matrix for lens in self.lenses or ()] + list(
+                self.projections or ()
+            )
             shares = matrix[:2, 2] / (width, height)
             if not all(_CENTRAL[0] < share < _CENTRAL[1] for share in shares):
                 raise Nas3dError(

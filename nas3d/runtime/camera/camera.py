@@ -32,6 +32,10 @@ class Camera:
         self._passed, self._wait, self._confidence = 0, 0, 0.0
         self._said: set[str] = set()
 
+    @property
+    def rectifies(self) -> bool:
+        return bool(self._rig and self._rig.lenses)
+
     def rectify(self, views: Sequence[np.ndarray]) -> tuple[Rig | None, Sequence[np.ndarray]]:
         if (size := views[0].shape[:2]) != self._size:
             if self._calibration:

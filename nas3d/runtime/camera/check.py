@@ -26,7 +26,7 @@ class Finding(NamedTuple):
 
 def check_views(views: Sequence[np.ndarray], shrink: float, max_disparity: int) -> Finding | None:
     """`shrink` is the scale at which a graph with that `max_disparity` sees the views."""
-    if np.array_equal(*views) and views[0].std() > 0:
+    if np.array_equal(views[0], views[1]) and views[0].std() > 0:
         return Finding(
             "same", "the left and right views are the same image: give each camera's", True
         )
@@ -84,7 +84,7 @@ def _matches(views: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         grey = cv2.resize(
             cv2.cvtColor(view, cv2.COLOR_RGB2GRAY), size, interpolation=cv2.INTER_AREA
         )
-        greys.append(cv2.normalize(grey, None, 0, 255, cv2.NORM_MINMAX, cv2.CV_8U))  # type: ignore[call-overload]
+        greys.append(cv2.normalize(grey, None, 0, 255, cv2.NORM_MINMAX, cv2.CV_8U))
         found = cv2.goodFeaturesToTrack(greys[-1], _CORNERS, 0.003, max(3, max(size) / 100))
         upright = (
             []

@@ -34,7 +34,7 @@ class Frame(NamedTuple):
 class _Source(NamedTuple):
     kind: str
     names: list[str] | None
-    count: int | None
+    length: int | None
     grabs: Iterator[Callable[[], np.ndarray]]
     """Each step takes a frame at once, and leaves decoding it for later."""
 
@@ -55,7 +55,7 @@ class Frames:
             if first.kind == "folder":
                 _require_partners(self._titles, first.names or [], last.names or [])
             self.close = opened.pop_all().close
-        self.kind, self.count = first.kind, first.count
+        self.kind, self.count = first.kind, first.length
 
     def __iter__(self) -> Generator[Frame, None, None]:
         """Files are read one frame ahead. A camera is not: its frame would grow old."""

@@ -1,0 +1,77 @@
+"""What the benchmarks share."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import nas3d
+from nas3d.datasets.stereo_layouts import find_pairs
+from nas3d.datasets.stereo_pairs import PairFiles
+from nas3d.tasks.stereo_evaluation import score_pairs
+
+SCORED_SIZE = "512x1280"  # holds every pair of the sets
+_SETS = {
+    "Middlebury": ("middlebury/2003", "middlebury/2005"),
+    "MiddEval3": ("middeval3",),
+    "KITTI": ("kitti2015",),
+}
+
+
+def data() -> Path:
+    return Path(os.environ["NAS3D_DATA"])
+
+
+def stereo_sets() -> dict[str, list[PairFiles]]:
+    return {
+        name: [pair for folder in folders for pair in find_pairs(data() / folder)]
+        for name, folders in _SETS.items()
+    }
+
+
+def errors(match: Callable[..., np.ndarray], figure: str = "bad2") -> np.ndarray:
+    return np.array([score_pairs(match, pairs)[figure] for pairs in stereo_sets().values()])
+
+
+def matcher(bundle: Path, backend: str = "cpu") -> Callable[..., np.ndarray]:
+    model = nas3d.load(bundle, backend, check=False)
+    return lambda left, right: model(left, right).disparity
+
+
+def extracted(out: Path, **options: Any) -> Path:
+    """A bundle for the CPU, unless an earlier run of the benchmark left it there."""
+    if not out.exists():
+        nas3d.extract(out, **{"backend": "cpu"} | options)
+    return out
+
+
+def command(*arguments: object) -> dict[str, Any]:
+    """A command's result, with its wall time and peak memory."""
+    start = time.monotonic()
+    words = [sys.executable, "-m", "nas3d", *map(str, arguments), "--json"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE) as process:
+        assert process.stdout
+        result = json.load(process.stdout)
+        peak_kb = os.wait4(process.pid, 0)[2].ru_maxrss
+    return result | {"seconds": time.monotonic() - start, "peak_gb": peak_kb / 2**20}
+
+
+def table(header: list[str], rows: Mapping[str, Any], digits: int = 2) -> None:
+    print("\n| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
+    for name, values in rows.items():
+        print(f"| {name} | " + " | ".join(f"{x:.{digits}f}" for x in values) + " |", flush=True)
+
+
+def run_parts(description: str, parts: Mapping[str, Callable[[Path], None]]) -> None:
+    """The command line is `FOLDER [PART ...]`. The folder keeps bundles and runs for next time."""
+    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(parts):
+        sys.exit(f"{description}\nParts: {', '.join(parts)}")
+    (folder := Path(sys.argv[1])).mkdir(parents=True, exist_ok=True)
+    for name in sys.argv[2:] or parts:
+        parts[name](folder)

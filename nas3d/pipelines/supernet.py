@@ -1,0 +1,121 @@
+"""An elastic run: trains the supernet, from scratch or from another run, and scores subnets."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+import torch
+from torch import nn
+
+from nas3d.artifacts.files import checksum
+from nas3d.artifacts.run import SHIPPED_RUN, WEIGHTS, Record, read_scores, write_scores
+from nas3d.errors import Nas3dError
+from nas3d.export.tensors import save_tensors
+from nas3d.search_spaces import check_space
+from nas3d.space import Space
+from nas3d.tasks.task import Task
+from nas3d.train.config import SHIPPED_START, Config, fresh_space, load_pretrained, pinned_choices
+from nas3d.train.elastic import ELASTIC, score_subnets
+from nas3d.train.finished import TrainedRun
+from nas3d.train.ranks import Ranks
+from nas3d.train.trainer import Diverged, Trainer
+
+log = logging.getLogger("nas3d")
+
+
+class Ancestors:
+    """The finished runs that a new one starts from, or learns from."""
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        self.device, self._runs = device, dict[str, TrainedRun]()
+        for role, name in (("start", config.start), ("teacher", config.teacher)):
+            if name:
+                run = TrainedRun.open(SHIPPED_RUN if name == SHIPPED_START else Path(name))
+                if not {config.strategy, run.config.strategy} <= set(ELASTIC):
+                    raise Nas3dError(f"{role}={name}: both runs must train a supernet")
+                if run.config.task != config.task:
+                    raise Nas3dError(f"{role}={name} is a run of another task")
+                self._runs[role] = run
+        self.start = self._runs.get("start")
+
+    @cached_property
+    def teacher(self) -> nn.Module | None:
+        if (run := self._runs.get("teacher")) is None:
+            return None
+        largest = run.space.largest() | pinned_choices(run.config, run.space)
+        return run.task.subnet(run.space, largest).to(self.device)
+
+    def initialise(self, space: Space) -> None:
+        if self.start is None:
+            load_pretrained(space)
+        else:
+            check_space(space, self.start.record.space, self.start.folder)
+            space.supernet.load_state_dict(self.start.space.supernet.state_dict())
+
+    def seen(self) -> dict[str, Any]:
+        """What they saw can no more test their descendant than themselves."""
+        records = [run.record.seen for run in self._runs.values()]
+        inherited = [part for seen in records for part in (seen, *seen.get("inherited", ()))]
+        return {
+            "ancestors": {role: checksum(run.folder / WEIGHTS) for role, run in self._runs.items()},
+            "inherited": [{key: part[key] for key in ("salt", "hashes")} for part in inherited],
+        }
+
+
+def train_supernet(
+    run: Path, record: Record, config: Config, task: Task, ancestors: Ancestors, ranks: Ranks
+) -> Callable[[], dict[str, Any]]:
+    """Train on every rank, and return what is left for the first alone, which gives the result."""
+    space, plan, start = fresh_space(config, task), record.plan, ancestors.start
+    ancestors.initialise(space)
+    strategy = ELASTIC[config.strategy](space, task, config, ancestors.teacher)
+    trainer = Trainer(strategy, config, ancestors.device, plan, ranks)
+    try:
+        trainer.train(run, plan["steps"], "training")
+    except Diverged:
+        if start is None:
+            raise
+        log.warning("training stopped at step %d, whose loss was not finite", trainer.done + 1)
+
+    def finish() -> dict[str, Any]:
+        result: dict[str, Any] = {"skipped_steps": trainer.skipped}
+        if start is not None:
+            result |= _better_of(start, space, task, config)
+        save_tensors(run / WEIGHTS, space.supernet.state_dict())
+        if start is not None and not plan["scored_subnets"]:
+            write_scores(run, read_scores(start.folder))
+            return result
+        smallest, largest, *_ = score_subnets(run, plan["scored_subnets"], space, task)
+        return result | {"smallest": smallest["figures"], "largest": largest["figures"]}
+
+    return finish
+
+
+def _better_of(start: TrainedRun, space: Space, task: Task, config: Config) -> dict[str, Any]:
+    """Compare three subnets before and after. If training did not help, `space` is put back."""
+    middle = {name: options[len(options) // 2] for name, options in space.choices.items()}
+    archs = {"smallest": space.smallest(), "middle": middle, "largest": space.largest()}
+    archs = {name: arch | pinned_choices(config, space) for name, arch in archs.items()}
+    start.space.supernet.to(next(space.supernet.parameters()).device)
+    before, after = (
+        {name: task.validate(owner.subnet(source, arch)) for name, arch in archs.items()}
+        for owner, source in ((start.task, start.space), (task, space))
+    )
+    old, new = (
+        geometric_mean(figures[task.objective] + 1e-3 for figures in side.values())
+        for side in (before, after)
+    )
+    if not new < old:
+        log.warning(
+            "training did not help: the held-out %s went from %.2f to %.2f, so the starting "
+            "weights are kept",
+            *(task.objective, old, new),
+        )
+        space.supernet.load_state_dict(start.space.supernet.state_dict())
+        task.calibrate_as(start.task)
+    return {"before": before, "after": after, "kept": "trained" if new < old else "start"}

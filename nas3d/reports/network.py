@@ -1,0 +1,68 @@
+"""The sections about one network: its figures, its architecture, and where its time goes."""
+
+from __future__ import annotations
+
+import json
+import re
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+
+from nas3d.artifacts.bundle import ARCH, MODEL, Bundle
+from nas3d.artifacts.files import read_json
+from nas3d.reports.figures import Section
+from nas3d.runtime.hardware import processor
+
+_PROFILED_RUNS = 4
+_SHOWN_PARTS = 10
+
+
+def overview(bundle: Bundle, title: str) -> Section:
+    manifest, latency = bundle.manifest, bundle.manifest["latency"]
+    where = "{device}, {backend}, {precision}, threads: {threads}".format(**latency)
+    rows: list[list[Any]] = [
+        ["Space", manifest["space"]["name"]],
+        ["Parameters", f"{manifest['params']:,}"],
+        [
+            "Multiply-adds",
+            f"{manifest['macs'] / 1e9:.2f} G at {'x'.join(map(str, latency['size']))}",
+        ],
+        [
+            "Latency" if latency["measured"] else "Predicted latency",
+            f"{latency['median_ms']:.1f} ms; 95th percentile {latency['p95_ms']:.1f} ms ({where})",
+        ],
+        ["Validation", ", ".join(f"{k} {x:.3g}" for k, x in manifest["validation"].items())],
+    ]
+    stages: dict[str, dict[str, Any]] = {}
+    for name, option in read_json(bundle.folder / ARCH, {"arch": dict})["arch"].items():
+        stage, _, choice = name.partition(".")
+        stages.setdefault(stage if choice else "whole network", {})[choice or stage] = option
+    return Section(title, tables=[rows], stages=stages)
+
+
+def time_by_part(bundle: Bundle) -> Section:
+    with tempfile.TemporaryDirectory() as scratch:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 3
+        options.enable_profiling, options.profile_file_prefix = True, f"{scratch}/profile"
+        model, check = (bundle.folder / MODEL).read_bytes(), bundle.check()
+        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        for _ in range(_PROFILED_RUNS):
+            session.run(None, {tensor.name: check[tensor.name] for tensor in session.get_inputs()})
+        events = json.loads(Path(session.end_profiling()).read_bytes())
+    nodes = [event for event in events if event["cat"] == "Node"]
+    parts, operators = Counter[str](), Counter[str]()
+    for event in nodes[len(nodes) // _PROFILED_RUNS :]:  # the first run also allocates
+        path = re.sub(r"^(float32/)?/(network/)*", "", event["name"]).split("/")
+        numbered = len(path) > 2 and path[1].startswith(f"{path[0]}.")  # as in stages/stages.0
+        parts[path[numbered] if len(path) > 1 else "between parts"] += event["dur"]
+        operators[event["args"]["op_name"]] += event["dur"]
+    section = Section("Where the time goes", f"ONNX Runtime on one thread of {processor()}.")
+    for caption, spent in (("By part of the network", parts), ("By operator", operators)):
+        names, microseconds = zip(*spent.most_common(_SHOWN_PARTS)[::-1], strict=True)
+        with section.chart(caption, "ms", "") as axes:
+            axes.barh(names, [total / 1e3 / (_PROFILED_RUNS - 1) for total in microseconds])
+    return section

@@ -1,0 +1,80 @@
+"""The sections about a run: its frontier, its curves, and its architecture probabilities."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from nas3d.artifacts.files import read_json
+from nas3d.artifacts.run import RESULT, RETRAINED, SEARCH, read_scores
+from nas3d.extraction.subnets import Subnets
+from nas3d.reports.figures import Section
+from nas3d.space import Arch
+from nas3d.train.finished import TrainedRun
+
+Curves = dict[str, np.ndarray]  # steps and values, by name
+_SHOWN_CHOICES = 12
+
+
+def frontier(run: TrainedRun, chosen: Arch) -> Section:
+    results = [
+        *run.folder.glob(f"candidate-*/{RESULT}"),
+        *run.folder.glob(f"{RETRAINED}*/{RESULT}"),
+    ]
+    scores = read_scores(run.folder) or [read_json(path, {"arch": dict}) for path in results]
+    subnets, objective = Subnets(run.task, run.space, run.task.shape()), run.task.objective
+    points = np.array(
+        sorted((subnets.cost(s["arch"])["macs"] / 1e9, s["figures"][objective]) for s in scores)
+    )
+    best = points[points[:, 1] <= np.minimum.accumulate(points[:, 1])]
+    text = "Candidates are trained only briefly, and the winner in full." if results else ""
+    section = Section("The frontier", text)
+    with section.chart(f"{len(points)} networks", "GMAC", f"validation {objective}", "x") as axes:
+        axes.scatter(*points.T, s=12, color="0.6")
+        axes.step(*best.T, "o-", where="post", markersize=4, label="the best for its cost")
+        axes.axvline(subnets.cost(chosen)["macs"] / 1e9, color="C3", label="the network shown")
+    return section
+
+
+def curves(run: TrainedRun) -> Section:
+    section, folders = Section("Training"), [run.folder, *sorted(run.folder.glob(f"{RETRAINED}*"))]
+    for logged in filter(None, map(_logged, folders)):
+        with section.chart("Training loss", "step", "loss") as axes:
+            axes.plot(*logged["train/loss"], linewidth=0.8)
+        prefix = f"validation/{run.task.objective}/"
+        with section.chart("Validation", "step", run.task.objective) as axes:
+            for name in (name for name in logged if name.startswith(prefix)):
+                axes.plot(*logged[name], "o-", label=name.removeprefix(prefix))
+    return section
+
+
+def probabilities(run: TrainedRun) -> Section:
+    section, logged = (
+        Section("How the architecture probabilities moved"),
+        _logged(run.folder / SEARCH),
+    )
+    tracks = {
+        name: [logged[f"choices/{name}/{option}"] for option in options]
+        for name, options in run.space.choices.items()
+        if logged
+    }
+    for name in sorted(tracks, key=lambda n: -max(np.ptp(t[1]) for t in tracks[n]))[
+        :_SHOWN_CHOICES
+    ]:
+        with section.chart(name, "step", "probability") as axes:
+            labels = map(str, run.space.choices[name])
+            axes.stackplot(
+                tracks[name][0][0], *(t[1] for t in tracks[name]), labels=labels, alpha=0.6
+            )
+    return section
+
+
+def _logged(folder: Path) -> Curves:
+    if not (folder / "tensorboard").is_dir():
+        return {}
+    events = EventAccumulator(str(folder / "tensorboard")).Reload()
+    names = events.Tags()["scalars"]
+    found = {n: np.array([(e.step, e.value) for e in events.Scalars(n)]).T for n in names}
+    return found if "train/loss" in found else {}

@@ -1,0 +1,83 @@
+"""Several ranks, on the loopback interface."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from conftest import ROOT, TINY, TINY_CT, labelled_scans, words, write_csv
+
+import nas3d
+from nas3d.artifacts.run import CHECKPOINT, WEIGHTS
+from nas3d.export.tensors import load_tensors
+
+DOOMED = """
+import os, signal, nas3d.train.trainer as t, nas3d.cli.main as cli
+t.CHECKPOINT_SECONDS, step = 0, t.Trainer.step
+def doomed(self, *arguments):
+    if self.done == 2 and self.ranks.rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return step(self, *arguments)
+t.Trainer.step = doomed
+cli.main("search")
+"""
+
+
+def torchrun(*arguments, script=ROOT / "tools/search.py"):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    return subprocess.run(
+        [*launcher, *address, script, *map(str, arguments), "--json"],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+
+
+def assert_close(path, reference):
+    torch.testing.assert_close(load_tensors(path), load_tensors(reference), atol=2e-4, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    run = tmp_path_factory.mktemp("runs") / "alone"
+    return run, nas3d.search("stereo", run, **TINY, shards=2, precision="fp32", optimizer="adam")
+
+
+def test_t10_two_ranks_take_one_processs_steps(alone, tmp_path):
+    result = torchrun("stereo", *words(precision="fp32", optimizer="adam"), "--out", tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["largest"] == pytest.approx(alone[1]["largest"], rel=0.02)
+    ours, theirs = (load_tensors(run / CHECKPOINT) for run in (tmp_path, alone[0]))
+    gradients = [name for name in theirs if name.endswith("exp_avg")]  # their running mean
+    assert len(gradients) > 50
+    for name in gradients:
+        torch.testing.assert_close(ours[name], theirs[name], atol=1e-5, rtol=0)
+    assert_close(tmp_path / WEIGHTS, alone[0] / WEIGHTS)
+
+
+def test_a_killed_rank_loses_no_checkpoint_and_one_process_resumes(alone, tmp_path):
+    (script := tmp_path / "doomed.py").write_text(DOOMED)
+    keys = {"precision": "fp32", "optimizer": "adam"}
+    assert torchrun("stereo", *words(**keys), "--out", tmp_path / "run", script=script).returncode
+    assert load_tensors(tmp_path / "run" / CHECKPOINT)["count/steps"][0] in (1, 2)
+    nas3d.search("stereo", tmp_path / "run", **TINY | keys)
+    assert_close(tmp_path / "run" / WEIGHTS, alone[0] / WEIGHTS)
+
+
+def test_p7_a_gumbel_search_on_two_ranks_counts_each_case_once(tmp_path):
+    sheet = write_csv(tmp_path / "labels.csv", labelled_scans(tmp_path / "scans", 25))
+    keys = TINY_CT | {"data": tmp_path / "scans", "labels": sheet}
+    result = torchrun("ct", *(f"{k}={v}" for k, v in keys.items()), "--out", tmp_path / "two")
+    assert result.returncode == 0, result.stderr
+    two, one = json.loads(result.stdout), nas3d.search("ct", tmp_path / "one", **keys, shards=2)
+    assert two["test"]["n"] == one["test"]["n"] == 5
+    assert (two["arch"], two["test"]["accuracy"]) == (one["arch"], one["test"]["accuracy"])
+    assert two["validation"] == pytest.approx(one["validation"], abs=1e-3)
