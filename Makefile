@@ -16,7 +16,7 @@ test: $(VENV)/.train $(VENV)/.dev
 	$(BIN)/pytest
 
 benchmark: $(VENV)/.train
-	$(BIN)/python benchmarks/stereo.py
+	$(BIN)/python benchmarks/stereo.py runs/benchmark
 
 # One stamp for each extra in setup.cfg.
 $(VENV)/.%: setup.cfg

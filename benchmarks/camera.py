@@ -33,7 +33,7 @@ def raw_view(view: np.ndarray, matrix: np.ndarray, turn: np.ndarray, model: str)
     undistort = cv2.fisheye.undistortPoints if model == "fisheye" else cv2.undistortPoints
     lens = matrix @ np.diag([1.15, 1.15, 1])
     places = undistort(pixels, lens, np.array(LENSES[model]), R=turn.T, P=matrix)
-    return cv2.remap(view, places.reshape(*view.shape[:2], 2).astype("f"), None, cv2.INTER_CUBIC)  # type: ignore[call-overload]
+    return cv2.remap(view, places.reshape(*view.shape[:2], 2).astype("f"), None, cv2.INTER_CUBIC)
 
 
 def depth(folder: Path) -> None:

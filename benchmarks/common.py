@@ -47,7 +47,7 @@ def matcher(bundle: Path, backend: str = "cpu") -> Callable[..., np.ndarray]:
 def extracted(out: Path, **options: Any) -> Path:
     """A bundle for the CPU, unless an earlier run of the benchmark left it there."""
     if not out.exists():
-        nas3d.extract(out, **{"backend": "cpu"} | options)
+        nas3d.extract(out, backend="cpu", **options)
     return out
 
 

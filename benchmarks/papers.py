@@ -18,10 +18,12 @@ from nas3d.runtime.timing import time_in_turn
 from nas3d.train.config import fresh_space, load_config
 from nas3d.train.finished import TrainedRun
 
-# Minutes on one core are too few for the papers' rates, and for FADNet++'s 124M weights.
+# Minutes on one core, with 15 real scenes, are too few for the papers' recipes.
+_QUICK = {"optimizer": "muon", "learning_rate": 4e-3, "decay": "linear", "scored_subnets": 2}
+_QUICK |= {"geometry": "varied", "real_share": 0.5, "max_disparity": 80, "loss": "robust"}
 LEARNERS: dict[str, dict[str, Any]] = {
-    "easnet": {"learning_rate": 4e-3, "scored_subnets": 2},
-    "fadnetpp": {"learning_rate": 2e-3, "space_options": {"variant": "t"}, "scored_subnets": 2},
+    "easnet": _QUICK | {"crop": "96x192"},
+    "fadnetpp": _QUICK | {"space_options": {"variant": "s"}, "crop": "128x256"},
 }
 NETWORKS = {
     "Default, largest": ("stereo", {}, 1),
@@ -68,9 +70,12 @@ def learn(folder: Path, name: str) -> None:
     truths = [
         b["disparity"].numpy() for b in TrainedRun.open(folder / name).task.validation_batches()
     ]
-    misses = [np.abs(truth - np.nanmedian(truth))[np.isfinite(truth)] for truth in truths]
+    known = [truth[np.isfinite(truth)] for truth in truths]
     rows = {size: [result[size]["epe"], result[size]["bad2"]] for size in ("smallest", "largest")}
-    rows["each pair's own median"] = np.mean([[x.mean(), 100 * (x > 2).mean()] for x in misses], 0)
+    overall = np.median(np.concatenate(known))
+    for title, guess in (("the best constant", lambda _: overall), ("each pair's own", np.median)):
+        misses = [np.abs(truth - guess(truth)) for truth in known]  # type: ignore[operator]
+        rows[title] = np.mean([[x.mean(), 100 * (x > 2).mean()] for x in misses], 0)
     table([f"{name}, {result['steps']} steps", "Validation EPE", "Bad-2 %"], rows)
 
 

@@ -1,121 +1,96 @@
 """The stereo figures of docs/benchmarks.md. Run it on an idle machine.
 
-    NAS3D_DATA=FOLDER python benchmarks/stereo.py [PEER.onnx ...]
+    NAS3D_DATA=DATA python benchmarks/stereo.py FOLDER [PART ...]
 
-FOLDER holds middlebury/2003, middlebury/2005, middeval3 and kitti2015; without it, only times are
-measured. A peer takes `left` and `right` as a bundle's graph does, at 384x768.
+DATA holds middlebury/2003, middlebury/2005, middeval3 and kitti2015. Any ONNX file in FOLDER/peers
+is timed too: it must take `left` and `right` as a bundle's graph does, at 384x768. `frontier` also
+draws docs/frontier.svg.
 """
 
-import json
 import os
-import subprocess
-import sys
-import tempfile
-import time
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
+from common import SCORED_SIZE, command, errors, extracted, matcher, run_parts, table
+from matplotlib.figure import Figure
 
 import nas3d
 from nas3d.datasets.bundled import motorcycle
-from nas3d.datasets.stereo_layouts import find_pairs
-from nas3d.datasets.stereo_pairs import PairFiles
 from nas3d.runtime.backends import local_target, open_runner
 from nas3d.runtime.sgbm import Sgbm
 from nas3d.runtime.timing import time_in_turn
-from nas3d.tasks.stereo_evaluation import score_pairs
 
 SUBNETS = {
-    "100 ms": "--latency=100ms",  # first, so it pays for profiling the device
+    "100ms": "--latency=100ms",  # first, so it pays for profiling the device
     "smallest": "--arch=smallest",
-    "30 ms": "--latency=30ms",
-    "60 ms": "--latency=60ms",
-    "180 ms": "--latency=180ms",
+    **{budget: f"--latency={budget}" for budget in ("15ms", "30ms", "60ms", "250ms")},
     "largest": "--arch=largest",
 }
-SETS = {
-    "Middlebury": ("middlebury/2003", "middlebury/2005"),
-    "MiddEval3": ("middeval3",),
-    "KITTI": ("kitti2015",),
-}
+PLOT = Path(__file__).parent.parent / "docs/frontier.svg"
 
 
-def extract(out: Path, *options: str) -> dict[str, Any]:
-    """The command's result, with its wall time and peak memory."""
-    start = time.monotonic()
-    arguments = [sys.executable, "-m", "nas3d", "extract", "--json", f"--out={out}", *options]
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE) as process:
-        assert process.stdout
-        result = json.load(process.stdout)
-        peak_kb = os.wait4(process.pid, 0)[2].ru_maxrss
-    return result | {"seconds": time.monotonic() - start, "peak_gb": peak_kb / 2**20}
+def extraction(folder: Path) -> None:
+    os.environ["NAS3D_CACHE"], rows = str(folder / "cache"), {}
+    for name, option in SUBNETS.items():
+        result = command("extract", option, "--backend=cpu", "--overwrite", f"--out={folder / name}")
+        rows[name] = [result["seconds"], result["peak_gb"], result["macs"] / 1e9, result["validation"]["bad2"]]
+    table(["Extraction", "Seconds", "Peak GB", "GMAC", "Validation bad-2 %"], rows)
 
 
-def table(header: list[str], rows: dict[str, list[float]]) -> None:
-    print("\n| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
-    for name, values in rows.items():
-        print(f"| {name} | " + " | ".join(f"{value:.2f}" for value in values) + " |", flush=True)
+def views_and_feeds(height: int, width: int) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+    views = [cv2.resize(view, (width, height)) for view in motorcycle()[:2]]
+    tensors = (view.transpose(2, 0, 1)[None].astype(np.float32, order="C") for view in views)
+    return views, dict(zip(("left", "right"), tensors, strict=True))
 
 
-def report_times(bundles: dict[str, Path], peers: list[Path]) -> None:
+def frontier(folder: Path) -> None:
     cv2.setNumThreads(1)
-    left, right = (cv2.resize(view, (768, 384)) for view in motorcycle()[:2])
-    feeds = {
-        name: view.transpose(2, 0, 1)[None].astype(np.float32, order="C")
-        for name, view in (("left", left), ("right", right))
-    }
-    graphs = {name: folder / "model.onnx" for name, folder in bundles.items()}
-    calls: dict[str, Any] = {"SGBM": partial(Sgbm().matcher.compute, left, right)}
-    for name, graph in (graphs | {peer.stem: peer for peer in peers}).items():
+    views, feeds = views_and_feeds(384, 768)
+    graphs = {name: folder / name / "model.onnx" for name in SUBNETS}
+    graphs |= {peer.stem: peer for peer in sorted(folder.glob("peers/*.onnx"))}
+    calls: dict[str, Any] = {"SGBM": partial(Sgbm().matcher.compute, *views)}
+    for name, graph in graphs.items():
         calls[name] = partial(open_runner(graph.read_bytes(), local_target("cpu")), feeds)
-    calls["60 ms, from Python"] = partial(nas3d.load(bundles["60 ms"]), left, right)
-    times = time_in_turn(calls, rounds=40)
-    sgbm_ms = times["SGBM"].median_ms
-    table(
-        ["384x768", "Median ms", "95th percentile ms", "Speed, SGBM = 1"],
-        {name: [t.median_ms, t.p95_ms, sgbm_ms / t.median_ms] for name, t in times.items()},
-    )
+    times = time_in_turn(calls, rounds=25)
+    table(["384x768", "Median ms", "95th percentile"], {n: [t.median_ms, t.p95_ms] for n, t in times.items()}, 1)
+
+    bad = {"SGBM": errors(Sgbm())}
+    for name in sorted(SUBNETS, key=lambda name: times[name].median_ms):
+        large = extracted(folder / f"{name}-fp32", arch=folder / name / "arch.json", size=SCORED_SIZE)
+        bad[name] = errors(matcher(large))
+    shares = {name: np.mean(row / bad["SGBM"]) for name, row in bad.items()}
+    header = ["Bad-2 %", "Middlebury", "MiddEval3", "KITTI", "Mean share of SGBM's"]
+    table(header, {name: [*row, shares[name]] for name, row in bad.items()})
+
+    axes = Figure((6, 3.4), layout="constrained").subplots()
+    sgbm, *ours = [(times[name].median_ms, share) for name, share in shares.items()]
+    axes.plot(*zip(*ours, strict=True), "o-", label="nas3d")
+    axes.plot(*sgbm, "s", label="OpenCV SGBM")
+    for peer in times.keys() - shares.keys():
+        axes.axvline(times[peer].median_ms, color="0.5", linestyle=":", label=f"{peer} (time only)")
+    axes.set(xscale="log", xlabel="ms at 384x768, one CPU thread", ylabel="bad pixels, SGBM = 1", ylim=0)
+    axes.set_xticks(ticks := [5, 10, 20, 50, 100, 200, 400], map(str, ticks))
+    axes.legend()
+    axes.figure.savefig(PLOT, metadata={"Date": None})  # type: ignore[union-attr]
 
 
-def report_errors(bundles: dict[str, Path], sets: dict[str, list[PairFiles]]) -> None:
-    def bad2(match: Any) -> np.ndarray:
-        return np.array([score_pairs(match, pairs)["bad2"] for pairs in sets.values()])
-
-    errors = {"SGBM": bad2(Sgbm())}
-    for name, bundle in bundles.items():
-        extract(bundle / "large", f"--arch={bundle / 'arch.json'}", "--size=512x1280")
-        model = nas3d.load(bundle / "large")
-        errors[name] = bad2(lambda left, right, model=model: model(left, right).disparity)
-    table(
-        ["Bad-2 %", *sets, "Mean share of SGBM's"],
-        {name: [*row, np.mean(row / errors["SGBM"])] for name, row in errors.items()},
-    )
-
-
-def main() -> None:
-    print(local_target())
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["NAS3D_CACHE"] = scratch
-        bundles = {name: Path(scratch, name) for name in SUBNETS}
-        results = {name: extract(bundles[name], option) for name, option in SUBNETS.items()}
-        table(
-            ["Extraction", "Seconds", "Peak GB", "GMAC", "Validation bad-2 %"],
-            {
-                name: [r["seconds"], r["peak_gb"], r["macs"] / 1e9, r["validation"]["bad2"]]
-                for name, r in results.items()
-            },
-        )
-        report_times(bundles, [Path(argument) for argument in sys.argv[1:]])
-        if data := os.environ.get("NAS3D_DATA"):
-            sets = {
-                name: [pair for folder in folders for pair in find_pairs(Path(data, folder))]
-                for name, folders in SETS.items()
-            }
-            report_errors(bundles, sets)
+def sizes(folder: Path) -> None:
+    rows = {}
+    for height, width, threads in ((240, 320, 1), (720, 1280, 1), (1080, 1920, 1), (384, 768, 2)):
+        cv2.setNumThreads(threads)
+        size, views = f"{height}x{width}", views_and_feeds(height, width)[0]
+        bundle = extracted(folder / f"30ms-{size}", arch=folder / "30ms/arch.json", size=size)
+        calls: dict[str, Any] = {
+            "ours": partial(nas3d.load(bundle, "cpu", threads), *views),
+            "SGBM": partial(Sgbm().matcher.compute, *views),
+        }
+        ours, sgbm = (timing.median_ms for timing in time_in_turn(calls, 20, 4).values())
+        rows[f"{size}, threads: {threads}"] = [ours, sgbm, sgbm / ours]
+    table(["The 30ms network, from Python", "ms", "SGBM's ms", "Speed, SGBM = 1"], rows)
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, {"extraction": extraction, "frontier": frontier, "sizes": sizes})

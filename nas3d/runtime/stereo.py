@@ -96,8 +96,13 @@ class StereoModel(Model):
         frames, out = Frames(sources), Path(out)
         predictions = itertools.islice(self._predictions(frames), limit)
         if frames.kind == "image":
-            next(predictions)[1].save(out, overwrite, outputs)
-            return {"out": str(out), "frames": 1, "ran_on": asdict(self.target)}
+            (found := next(predictions)[1]).save(out, overwrite, outputs)
+            return {
+                "out": str(out),
+                "frames": 1,
+                "size": found.disparity.shape,
+                "ran_on": asdict(self.target),
+            }
         check_free(out, [], overwrite)
         if not overwrite and (earlier := next(out.glob("*/disparity.*"), None)):
             check_free(out, [earlier.parent.name], overwrite)

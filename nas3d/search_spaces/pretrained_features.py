@@ -61,16 +61,14 @@ def _create(name: str, **options: Any) -> Any:
     if not timm.is_model(name):  # which also keeps out hub addresses, that would download at once
         raise Nas3dError(f"timm has no encoder named '{name}'")
     # Transformers are made for one image size, unless they are told otherwise.
-    any_size: dict[str, Any]
+    create: Any = timm.create_model
     for any_size in (
         {"dynamic_img_size": True, "dynamic_img_pad": True},
         {"strict_img_size": False},
         {},
     ):
         try:
-            return timm.create_model(
-                name, features_only=True, exportable=True, **any_size, **options
-            )
+            return create(name, features_only=True, exportable=True, **any_size, **options)
         except TypeError:
             if not any_size:
                 raise

@@ -97,7 +97,8 @@ def count_steps(
     left_s -= min(_REPORT_SECONDS + score_s, left_s / 3) * (config.report == "yes")
     scored = scored_subnets(_SCORING_SHARE * left_s / score_s)
     folds = 1 if elastic else len(task.folds())
-    validations = scored + 3 if elastic else folds * (candidate_count(config) + 4)
+    candidates = 0 if elastic or not fresh_space(config, task).choices else candidate_count(config)
+    validations = scored + 3 if elastic else folds * (candidates + 4)
     left_s -= (validations + _COMPARISONS * bool(config.start)) * score_s
     most = task.most_steps() / plan["shards"]
     steps = int(min(left_s / folds / (step_s + 3 * score_s / STEPS_PER_VALIDATION), most))
