@@ -14,6 +14,7 @@ from nas3d.artifacts.files import (
     new_results,
     read_arrays,
     read_json,
+    settle,
     write_atomically,
     write_json,
 )
@@ -52,6 +53,7 @@ class Bundle:
     @classmethod
     def open(cls, folder: Path) -> Bundle:
         """The bundle, if every file in it is as it was written."""
+        settle(folder)
         if not (folder / MANIFEST).is_file():
             raise Nas3dError(f"{folder} is not a bundle: it has no {MANIFEST}")
         fields = {"task": str, **dict.fromkeys(_SECTIONS, dict)}

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nas3d.artifacts.files import read_json, write_json
+from nas3d.artifacts.files import read_json, settle, write_json
 from nas3d.errors import Nas3dError
 
 INDEX = "cohort.json"
@@ -40,6 +40,7 @@ class Cohort:
 
     @classmethod
     def load(cls, folder: Path) -> Cohort:
+        settle(folder)
         content = read_json(folder / INDEX, {}, sealed=True)
         cohort = cls(**{field.name: content[field.name] for field in fields(cls)})
         if (folder / VOLUMES).stat().st_size != len(cohort.scans) * cohort._bytes:

@@ -12,26 +12,30 @@ import uuid
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 
 from nas3d.errors import Nas3dError
 
 FORMAT_VERSION = 1
+_WHOLE = ".whole"
 
 
 def write_atomically(path: Path, content: bytes) -> None:
     """`path` holds either what it held before or all of `content`, whatever happens."""
-    draft = _draft_beside(path)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with draft.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         draft.unlink(missing_ok=True)
 
@@ -48,24 +52,53 @@ def check_free(folder: Path, names: Sequence[str], overwrite: bool | None) -> No
 
 @contextmanager
 def new_results(folder: Path, names: Sequence[str], overwrite: bool | None) -> Iterator[Path]:
-    """A draft folder, whose `names` reach `folder` if the block ends well: the last name last."""
+    """A draft folder, whose `names` all reach `folder` if the block ends well."""
+    settle(folder)
     check_free(folder, names, overwrite)
-    folder = folder.resolve()
-    draft = _draft_beside(folder / "results" if folder.exists() else folder)
-    draft.mkdir(parents=True)
+    place = folder.resolve()
+    beside = place / names[-1] if place.exists() else place
+    draft, lock = (beside.with_name(f".{beside.name}.{end}") for end in ("partial", "lock"))
+    beside.parent.mkdir(parents=True, exist_ok=True)
+    with locked(folder, lock):
+        try:
+            shutil.rmtree(draft, ignore_errors=True)  # what a killed writer left
+            draft.mkdir()
+            yield draft
+            check_free(folder, names, overwrite)
+            if not place.exists():
+                draft.rename(place)
+                return
+            stale = [place / name for name in names if not (draft / name).exists()]
+            draft.rename(place / f".{names[-1]}{_WHOLE}")
+            for file in filter(Path.is_file, stale):
+                file.unlink()
+            settle(place)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def settle(folder: Path) -> None:
+    """Move whole results into their places in `folder`, which a kill may have interrupted."""
+    for whole in folder.glob(f".*{_WHOLE}"):
+        with suppress(FileNotFoundError):  # another process is doing the same
+            for file in sorted(whole.iterdir(), key=lambda file: file.name in whole.name):
+                file.replace(folder / file.name)
+            whole.rmdir()
+
+
+@contextmanager
+def locked(folder: Path, file: Path | None = None) -> Iterator[None]:
+    """Only one process at a time writes `folder`."""
+    lock = filelock.FileLock(file or folder / ".lock", timeout=0)
     try:
-        yield draft
-        check_free(folder, names, overwrite)
-        if not folder.exists():
-            draft.rename(folder)
-            return
-        for name in names:
-            if (draft / name).exists():
-                (draft / name).replace(folder / name)
-            elif (folder / name).is_file():  # it belongs to the result that is replaced
-                (folder / name).unlink()
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise Nas3dError(f"{folder} is in use by another process") from error
+    try:
+        yield
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        lock.release()
+        Path(lock.lock_file).unlink(missing_ok=True)
 
 
 def walk(root: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
@@ -89,10 +122,6 @@ def visible_files(folder: Path) -> list[Path]:
 def naturally(name: str) -> str:
     """A sort key that puts 2 before 10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(20), name.casefold())
-
-
-def _draft_beside(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
 def json_bytes(content: dict[str, Any], sealed: bool = False, indent: int | None = 1) -> bytes:

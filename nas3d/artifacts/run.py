@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-import filelock
-
-from nas3d.artifacts.files import read_json, write_json
+from nas3d.artifacts.files import read_json, settle, write_json
 from nas3d.errors import Nas3dError
 
 SHIPPED_RUN = Path(__file__).parent.parent / "pretrained" / "stereo"
@@ -49,21 +45,12 @@ class Record:
 
     @classmethod
     def load(cls, run: Path) -> Record:
+        settle(run)
         if not (run / RECORD).is_file():
             raise Nas3dError(f"{run} is not a run: it has no {RECORD}")
         names = [field.name for field in fields(cls)]
         content = read_json(run / RECORD, dict.fromkeys(names, dict), sealed=True)
-        content["plan"] = {"shards": 1, "options": {}} | content["plan"]
         return cls(*(content[name] for name in names))
-
-
-@contextmanager
-def locked(run: Path) -> Iterator[None]:
-    try:
-        with filelock.FileLock(run / ".lock", timeout=0):
-            yield
-    except filelock.Timeout as error:
-        raise Nas3dError(f"{run} is in use by another process") from error
 
 
 def read_scores(run: Path) -> list[dict[str, Any]]:

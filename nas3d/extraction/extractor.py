@@ -10,9 +10,9 @@ from typing import Any
 
 from nas3d import __version__
 from nas3d.artifacts import bundle
-from nas3d.artifacts.files import array_bytes, check_free, read_json
+from nas3d.artifacts.files import array_bytes, check_free, locked, read_json
 from nas3d.artifacts.profile import Profile
-from nas3d.artifacts.run import SHIPPED_RUN, Record, locked, read_scores
+from nas3d.artifacts.run import SHIPPED_RUN, Record, read_scores
 from nas3d.errors import Nas3dError
 from nas3d.export.tensors import tensor_bytes
 from nas3d.extraction.accuracy import AccuracyModel

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from nas3d.artifacts.files import new_results, read_json, write_json
-from nas3d.artifacts.run import FILES, RECORD, REPORT, RESULT, Record, locked
+from nas3d.artifacts.files import locked, new_results, read_json, write_json
+from nas3d.artifacts.run import FILES, RECORD, REPORT, RESULT, Record
 from nas3d.errors import Nas3dError, needing_train_extra
 from nas3d.pipelines.retraining import search_and_retrain
 from nas3d.pipelines.supernet import Ancestors, train_supernet
