@@ -21,9 +21,10 @@ from nas3d.train.finished import TrainedRun
 # Minutes on one core, with 15 real scenes, are too few for the papers' recipes.
 _QUICK = {"optimizer": "muon", "learning_rate": 4e-3, "decay": "linear", "scored_subnets": 2}
 _QUICK |= {"geometry": "varied", "real_share": 0.5, "max_disparity": 80, "loss": "robust"}
+_QUICK |= {"lighten": "no", "shards": 1, "calibration_batches": 12, "precision": "auto"}
 LEARNERS: dict[str, dict[str, Any]] = {
-    "easnet": _QUICK | {"crop": "96x192"},
-    "fadnetpp": _QUICK | {"space_options": {"variant": "s"}, "crop": "128x256"},
+    "easnet": _QUICK | {"crop": "96x192", "steps": 250},
+    "fadnetpp": _QUICK | {"space_options": {"variant": "s"}, "crop": "128x256", "steps": 1600},
 }
 NETWORKS = {
     "Default, largest": ("stereo", {}, 1),
@@ -66,7 +67,7 @@ def learn(folder: Path, name: str) -> None:
         "validation_share": 0.25,
         "report": "no",
     }
-    result = nas3d.search(name, folder / name, minutes=7, threads=1, device="cpu", **keys)
+    result = nas3d.search(name, folder / name, threads=1, device="cpu", **keys)
     truths = [
         b["disparity"].numpy() for b in TrainedRun.open(folder / name).task.validation_batches()
     ]

@@ -35,8 +35,15 @@ PLOT = Path(__file__).parent.parent / "docs/frontier.svg"
 def extraction(folder: Path) -> None:
     os.environ["NAS3D_CACHE"], rows = str(folder / "cache"), {}
     for name, option in SUBNETS.items():
-        result = command("extract", option, "--backend=cpu", "--overwrite", f"--out={folder / name}")
-        rows[name] = [result["seconds"], result["peak_gb"], result["macs"] / 1e9, result["validation"]["bad2"]]
+        result = command(
+            "extract", option, "--backend=cpu", "--overwrite", f"--out={folder / name}"
+        )
+        rows[name] = [
+            result["seconds"],
+            result["peak_gb"],
+            result["macs"] / 1e9,
+            result["validation"]["bad2"],
+        ]
     table(["Extraction", "Seconds", "Peak GB", "GMAC", "Validation bad-2 %"], rows)
 
 
@@ -55,11 +62,17 @@ def frontier(folder: Path) -> None:
     for name, graph in graphs.items():
         calls[name] = partial(open_runner(graph.read_bytes(), local_target("cpu")), feeds)
     times = time_in_turn(calls, rounds=25)
-    table(["384x768", "Median ms", "95th percentile"], {n: [t.median_ms, t.p95_ms] for n, t in times.items()}, 1)
+    table(
+        ["384x768", "Median ms", "95th percentile"],
+        {n: [t.median_ms, t.p95_ms] for n, t in times.items()},
+        1,
+    )
 
     bad = {"SGBM": errors(Sgbm())}
     for name in sorted(SUBNETS, key=lambda name: times[name].median_ms):
-        large = extracted(folder / f"{name}-fp32", arch=folder / name / "arch.json", size=SCORED_SIZE)
+        large = extracted(
+            folder / f"{name}-fp32", arch=folder / name / "arch.json", size=SCORED_SIZE
+        )
         bad[name] = errors(matcher(large))
     shares = {name: np.mean(row / bad["SGBM"]) for name, row in bad.items()}
     header = ["Bad-2 %", "Middlebury", "MiddEval3", "KITTI", "Mean share of SGBM's"]
@@ -71,7 +84,9 @@ def frontier(folder: Path) -> None:
     axes.plot(*sgbm, "s", label="OpenCV SGBM")
     for peer in times.keys() - shares.keys():
         axes.axvline(times[peer].median_ms, color="0.5", linestyle=":", label=f"{peer} (time only)")
-    axes.set(xscale="log", xlabel="ms at 384x768, one CPU thread", ylabel="bad pixels, SGBM = 1", ylim=0)
+    axes.set(
+        xscale="log", xlabel="ms at 384x768, one CPU thread", ylabel="bad pixels, SGBM = 1", ylim=0
+    )
     axes.set_xticks(ticks := [5, 10, 20, 50, 100, 200, 400], map(str, ticks))
     axes.legend()
     axes.figure.savefig(PLOT, metadata={"Date": None})  # type: ignore[union-attr]

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import torch
+from conftest import shifted_pair
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -11,7 +12,7 @@ from nas3d.runtime.backends import local_target, open_runner
 from nas3d.runtime.parity import require_parity
 from nas3d.search_spaces.stereo_ops import Estimate, correlate
 from nas3d.tasks.stereo_data import check_batch
-from nas3d.tasks.stereo_loss import stereo_loss
+from nas3d.tasks.stereo_loss import photometric_loss, stereo_loss
 
 
 @settings(max_examples=40)
@@ -88,3 +89,22 @@ def test_scores_are_pulled_to_the_levels_around_the_truth_and_to_the_teacher():
         scores = torch.zeros(1, 1, 1, 4, requires_grad=True)
         stereo_loss(Estimate(truth, half, scores, 2, 4), truth, given_teacher, 0.5).backward()
         torch.testing.assert_close(0.25 - scores.grad.flatten(), torch.tensor(target))
+
+
+def test_a_teacher_with_twice_the_levels_shares_those_between():
+    truth, half = torch.zeros(1, 1, 4, 4), torch.full((1, 1, 4, 4), 0.5)
+    teacher = Estimate(truth, half, torch.tensor([[[[0.0, 0, 0, 99, 0, 0, 0, 0]]]]), 2, 4)
+    scores = torch.zeros(1, 1, 1, 4, requires_grad=True)
+    stereo_loss(Estimate(truth, half, scores, 4, 4), truth, teacher, 1).backward()
+    torch.testing.assert_close(0.25 - scores.grad.flatten(), torch.tensor([0, 0.5, 0.5, 0]))
+
+
+def test_the_photometric_loss_is_least_at_the_true_disparity_whatever_the_exposure():
+    left, right = (torch.tensor(v).permute(2, 0, 1)[None].float() for v in shifted_pair(32, 64, 8))
+    unknown = torch.full((1, 1, 32, 64), torch.nan)
+    losses = [
+        photometric_loss(torch.full_like(unknown, d), left, 0.8 * right + 20, unknown)
+        for d in range(5, 12)
+    ]
+    assert np.argmin(losses) == 3 and losses[3] < losses[0] / 4
+    assert photometric_loss(torch.zeros_like(unknown), left, right, torch.ones_like(unknown)) == 0

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from nas3d.artifacts.files import read_json, settle, write_json
+from nas3d.artifacts.sheets import write_sheet
 from nas3d.errors import Nas3dError
 
 INDEX = "cohort.json"
@@ -36,6 +37,12 @@ class Cohort:
                 file.write(volume.astype("<f2").tobytes())
             file.flush()
             os.fsync(file.fileno())
+        used = [
+            {"what": row["source"], "status": "used", "reason": "; ".join(row["notes"])}
+            | {name: row[name] for name in ("patient", "label", "split", "fold")}
+            for row in self.scans
+        ]
+        write_sheet(folder / ACCOUNTS, used + [{**i, "status": "left out"} for i in self.left_out])
         write_json(folder / INDEX, asdict(self), sealed=True)
 
     @classmethod

@@ -18,6 +18,8 @@ from nas3d.errors import Nas3dError
 
 ConfigT = TypeVar("ConfigT")
 _MAX_BYTES = 1 << 16
+_MAX_ALIASES = 64
+MAX_DEPTH = 16
 
 
 def between(low: float, high: float, *, default: Any) -> Any:
@@ -80,10 +82,22 @@ class _Loader(yaml.SafeLoader):
         return mapping
 
 
+def limit_nesting(text: bytes | str, aliases: int) -> None:
+    """Refuse YAML that is too deep, or has more than so many `aliases`, before it is built."""
+    depth, used = 0, 0
+    for event in yaml.parse(text, yaml.BaseLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        used += isinstance(event, yaml.AliasEvent)
+        if depth > MAX_DEPTH or used > aliases:
+            raise yaml.YAMLError(f"it has over {aliases} aliases, or over {MAX_DEPTH} levels")
+
+
 def _parse(text: bytes | str, source: str) -> Any:
     try:
+        limit_nesting(text, _MAX_ALIASES)
         return yaml.load(text, _Loader)
-    except (yaml.YAMLError, RecursionError) as error:
+    except yaml.YAMLError as error:
         raise Nas3dError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from error
 
 

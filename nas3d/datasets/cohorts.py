@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from nas3d.artifacts.cohort import ACCOUNTS, FILES, Cohort
+from nas3d.artifacts.cohort import FILES, Cohort
 from nas3d.artifacts.files import new_results
 from nas3d.artifacts.progress import progress
-from nas3d.artifacts.sheets import write_sheet
 from nas3d.datasets.listing import Entry, Listing
 from nas3d.datasets.scan_listing import list_scans, ordered_classes
 from nas3d.datasets.splits import check_given_splits, freeze, shortcut_auc
@@ -77,7 +76,6 @@ def cohort(
         made.save(
             draft, (preprocessing.to_grid(read_scan(s.entry.source), s.survey) for s in cached)
         )
-        write_sheet(draft / ACCOUNTS, _accounts(made))
     return {"cohort": str(out)} | summary(made)
 
 
@@ -173,14 +171,3 @@ def _shortcuts(rows: list[dict[str, Any]], classes: list[str]) -> dict[str, floa
                 *(name.replace("_", " "), auc),
             )
     return aucs
-
-
-def _accounts(made: Cohort) -> list[dict[str, Any]]:
-    used = [
-        {"what": row["source"], "status": "used", "reason": "; ".join(row["notes"])}
-        | {name: row[name] for name in ("patient", "label", "split", "fold")}
-        for row in made.scans
-    ]
-    return used + [
-        {"what": i["what"], "status": "left out", "reason": i["reason"]} for i in made.left_out
-    ]

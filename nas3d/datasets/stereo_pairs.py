@@ -51,7 +51,7 @@ class PairFiles:
     def views(self) -> tuple[np.ndarray, np.ndarray]:
         return read_views(self.left, self.right)
 
-    def read(self) -> Pair:
+    def read(self, masked: bool = True) -> Pair:
         assert self.truth
         left, right = self.views()
         scale = self.scale if self.scale != 0 else _middlebury_scale(self.left, left.shape[1])
@@ -63,6 +63,8 @@ class PairFiles:
             return values
 
         disparity, visible = sized(self.truth, read_disparity(self.truth, scale)), None
+        if not masked:
+            return Pair(left, right, disparity)
         if self.mask:
             marks = sized(self.mask, decode(self.mask))
             visible = marks == 255 if marks.dtype == np.uint8 else marks > 0

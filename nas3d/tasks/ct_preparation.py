@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from nas3d.artifacts.cohort import ACCOUNTS, INDEX, Cohort
-from nas3d.artifacts.files import checksum, write_atomically
+from nas3d.artifacts.cohort import INDEX, Cohort
+from nas3d.artifacts.files import checksum
 from nas3d.datasets.cohorts import cohort
 from nas3d.datasets.phantoms import write_phantoms
 from nas3d.datasets.scan_listing import list_scans
@@ -52,6 +52,8 @@ def prepare_cohort(
         else:
             source = data
         made = Cohort.load(source)
+        for scan in made.scans if data is None else ():  # their files do not outlive this block
+            scan["source"] = Path(scan["source"]).name
         fitted = Preprocessing.from_stored(made.preprocessing)
         voxels = _VOXELS_IN_A_MINUTE * math.sqrt(minutes / fold_count(made, options))
         finest = np.divide(fitted.field, fitted.grid)
@@ -61,7 +63,6 @@ def prepare_cohort(
         fitted = replace(fitted, size=list(size))
         volumes = (fitted.from_grid(made.volumes(source, [i])[0]) for i in range(len(made.scans)))
         replace(made, preprocessing=asdict(fitted)).save(folder, volumes)
-        write_atomically(folder / ACCOUNTS, (source / ACCOUNTS).read_bytes())
 
 
 def source_digest(data: Path | None, options: CtOptions) -> str:

@@ -25,7 +25,7 @@ from nas3d.runtime.stereo import VIEWS, fill
 from nas3d.runtime.stereo_metrics import disparity_errors
 from nas3d.search_spaces.stereo_ops import Estimate
 from nas3d.tasks.stereo_data import StereoData, StereoOptions, check_batch
-from nas3d.tasks.stereo_loss import stereo_loss
+from nas3d.tasks.stereo_loss import photometric_loss, stereo_loss
 from nas3d.tasks.task import Batch, Size, Task, spread
 
 MAX_SIDE = 4096
@@ -126,7 +126,13 @@ class StereoTask(Task):
         weights: Sequence[float] = (),
     ) -> Tensor:
         robust = self.options.loss == "robust"
-        return stereo_loss(output, batch["disparity"], teacher, distill, weights, robust)
+        loss = stereo_loss(output, batch["disparity"], teacher, distill, weights, robust)
+        if weight := self.options.photometric:
+            left, right = _views(batch).values()
+            loss = loss + weight * photometric_loss(
+                output.disparity, left, right, batch["disparity"]
+            )
+        return loss
 
     def figures(self, outputs: Iterable[tuple[Any, Batch]]) -> dict[str, float]:
         rows = [

@@ -34,6 +34,7 @@ class StereoOptions:
     crop: tuple[int, int] = at_least(96, default=(160, 320))
     max_disparity: int = at_least(16, default=96)
     loss: Literal["robust", "smooth_l1"] = "robust"
+    photometric: float = at_least(0, default=0.0)
     geometry: Geometry = "varied"
     data_weights: tuple[float, ...] = at_least(1e-9, default=())
     real_share: float = between(0, 1, default=0.5)
@@ -72,7 +73,7 @@ class StereoData:
 
     @cached_property
     def _textures(self) -> list[np.ndarray]:
-        real = [files.read().left for files in spread(self.training, _REAL_TEXTURES)]
+        real = [files.views()[0] for files in spread(self.training, _REAL_TEXTURES)]
         return [*built_in_textures(), *(view[:768, :768].astype(np.uint8) for view in real)]
 
     def training_batch(self, step: int, half: int | None = None) -> Batch:
@@ -85,7 +86,7 @@ class StereoData:
     def _training_pair(self, rng: np.random.Generator, half: int | None) -> Pair:
         options, (real, odds) = self.options, self._pools[half]
         # Some pairs are enlarged, as a subnet with a high working resolution sees them.
-        zoom = rng.uniform(1, 1.6) if options.geometry == "varied" and rng.random() < 0.3 else 1
+        zoom = rng.uniform(1, 1.6) if options.geometry == "varied" and rng.random() < 0.45 else 1
         size = [round(side / zoom) for side in options.crop]
         reach = (options.max_disparity - 2) / zoom
         if real and rng.random() < options.real_share:
@@ -97,7 +98,7 @@ class StereoData:
 
     def _read(self, files: PairFiles) -> Pair:
         """A small set is kept in memory, as decoding takes longer than all the rest."""
-        pair = self._kept.get(files) or files.read()._replace(visible=None)
+        pair = self._kept.get(files) or files.read(masked=False)
         if len(self.training) * pair.disparity.size <= _KEPT_PIXELS:
             self._kept[files] = pair
         return pair

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nas3d.search_spaces.stereo_ops import Estimate
+from nas3d.search_spaces.stereo_ops import Estimate, warp
 
 _DISPARITY_WEIGHT = 1.5
 _CONFIDENCE_WEIGHT = 0.3
+_NOISE = 20.0  # a window of less variance than this, in grey levels, says little
 _RIGHT_WITHIN_PX = 2  # confidence is the chance of an error below this
 
 
@@ -57,15 +58,42 @@ def stereo_loss(
 
     if robust and estimate.scores is not None:
         target = _level_targets(estimate, truth, weight)
-        if teacher and teacher.scores is not None and teacher.scores.shape == target.shape:
-            taught = teacher.scores.detach().softmax(-1) / target[..., 0].numel()
-            target, teacher = target.lerp(taught, distill), None
+        if teacher and (taught := _taught(teacher, target.shape)) is not None:
+            target, teacher = target.lerp(taught / target[..., 0].numel(), distill), None
         loss = loss - (target * F.log_softmax(estimate.scores, -1)).sum()
     if teacher:  # its scores are of no use here, but its disparity is
         loss = (
             loss + distill * (estimate.disparity - teacher.disparity.detach()).abs().log1p().mean()
         )
     return loss
+
+
+def photometric_loss(disparity: Tensor, left: Tensor, right: Tensor, truth: Tensor) -> Tensor:
+    """How unlike the views are once `disparity` has aligned them, where there is no truth.
+
+    Correlation within small windows is blind to exposure. What the right camera cannot see, as
+    `disparity` has it, does not count.
+    """
+    columns = torch.arange(disparity.shape[3], device=disparity.device) - disparity.detach()
+    leftmost_later = columns.flip(3).cummin(3).values.flip(3)
+    counted = ~truth.isfinite() & (columns >= 0) & (columns < leftmost_later + 1)
+    a, b = left.mean(1, keepdim=True), warp(right.mean(1, keepdim=True), disparity)
+    means = F.avg_pool2d(torch.cat([a, b, a * a, b * b, a * b], 1), 5, 1, 2, False, False)
+    mean_a, mean_b, aa, bb, ab = means.split(1, 1)
+    spread = aa - mean_a**2 + bb - mean_b**2
+    likeness = (2 * (ab - mean_a * mean_b) + _NOISE) / (spread + _NOISE)
+    return ((1 - likeness).clamp(max=1) * counted).mean()
+
+
+def _taught(teacher: Estimate, shape: torch.Size) -> Tensor | None:
+    """The teacher's chances, if its cells are the same, and its levels too or half as far apart."""
+    if teacher.scores is None or teacher.scores.shape[:-1] != shape[:-1]:
+        return None
+    chances = teacher.scores.detach().softmax(-1)
+    if chances.shape[-1] == 2 * shape[-1]:
+        between = chances[..., 1::2] / 2
+        chances = chances[..., ::2] + between + F.pad(between[..., :-1], (1, 0))
+    return chances if chances.shape == shape else None
 
 
 def _level_targets(estimate: Estimate, truth: Tensor, weight: Tensor) -> Tensor:

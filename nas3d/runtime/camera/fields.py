@@ -12,10 +12,10 @@ from xml.etree import ElementTree
 import numpy as np
 import yaml
 
+from nas3d.artifacts.config import MAX_DEPTH, limit_nesting
 from nas3d.errors import Nas3dError
 
 MAX_BYTES = 1 << 18
-MAX_DEPTH = 16
 _LINE = re.compile(r"\s*([A-Za-z][\w.]*)\s*[=:](.*)")
 
 
@@ -108,12 +108,7 @@ def _from_xml(element: ElementTree.Element, depth: int) -> Any:
 
 def _from_yaml(text: str) -> Any:
     """The first document, all text, and without OpenCV's tags."""
-    depth = 0
-    for event in yaml.parse(text, yaml.BaseLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH or isinstance(event, yaml.AliasEvent):
-            raise ValueError(f"it has an alias, or is nested more than {MAX_DEPTH} deep")
+    limit_nesting(text, aliases=0)
 
     def value(node: yaml.Node) -> Any:
         if isinstance(node, yaml.MappingNode):
