@@ -23,7 +23,7 @@ _QUICK = {"optimizer": "muon", "learning_rate": 4e-3, "decay": "linear", "scored
 _QUICK |= {"geometry": "varied", "real_share": 0.5, "max_disparity": 80, "loss": "robust"}
 _QUICK |= {"lighten": "no", "shards": 1, "calibration_batches": 12, "precision": "auto"}
 LEARNERS: dict[str, dict[str, Any]] = {
-    "easnet": _QUICK | {"crop": "96x192", "steps": 250},
+    "easnet": _QUICK | {"crop": "96x288", "steps": 400, "strategy": "elastic", "phases": [{}]},
     "fadnetpp": _QUICK | {"space_options": {"variant": "s"}, "crop": "128x256", "steps": 1600},
 }
 NETWORKS = {
@@ -67,12 +67,14 @@ def learn(folder: Path, name: str) -> None:
         "validation_share": 0.25,
         "report": "no",
     }
+    if name == "easnet":  # its smallest subnet alone
+        keys["pinned"] = fresh_space(*load_config(name, {})).smallest()
     result = nas3d.search(name, folder / name, threads=1, device="cpu", **keys)
     truths = [
         b["disparity"].numpy() for b in TrainedRun.open(folder / name).task.validation_batches()
     ]
     known = [truth[np.isfinite(truth)] for truth in truths]
-    rows = {size: [result[size]["epe"], result[size]["bad2"]] for size in ("smallest", "largest")}
+    rows = {"the network": [result["smallest"]["epe"], result["smallest"]["bad2"]]}
     overall = np.median(np.concatenate(known))
     for title, guess in (("the best constant", lambda _: overall), ("each pair's own", np.median)):
         misses = [np.abs(truth - guess(truth)) for truth in known]  # type: ignore[operator]

@@ -4,6 +4,7 @@ space: elastic_stereo
 start: shipped
 minutes: 10
 learning_rate: 2e-3
+photometric: 4
 geometry: kept
 real_share: 0.75
 batch_size: 2

@@ -106,8 +106,9 @@ def _better_of(start: TrainedRun, space: Space, task: Task, config: Config) -> d
         {name: task.validate(owner.subnet(source, arch)) for name, arch in archs.items()}
         for owner, source in ((start.task, start.space), (task, space))
     )
+    # Against its own labels a subnet starts near 0, and must not outweigh the others for that.
     old, new = (
-        geometric_mean(figures[task.objective] + 1e-3 for figures in side.values())
+        geometric_mean(figures[task.objective] + 1 for figures in side.values()) - 1
         for side in (before, after)
     )
     if not new < old:

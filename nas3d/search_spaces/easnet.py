@@ -28,6 +28,7 @@ WIDTHS = (24, 32, 64, 128)
 SHIFTS = (64, 32, 16, 8)
 KERNELS = (3, 5, 7)
 MODULES, PLAIN_MODULES = 6, 3
+_SHARPNESS = 2.0  # a level's first score is its own cost times this
 leaky = partial(nn.LeakyReLU, 0.2)
 
 
@@ -206,6 +207,12 @@ def enlarged(disparity: Tensor, like: Tensor) -> Tensor:
     return resize(disparity, *sizes(like)[2:]) * (sizes(like)[3] / sizes(disparity)[3])
 
 
+def head(shifts: int) -> nn.Module:
+    conv = Conv(shifts, shifts, 1, bias=True)
+    conv.weight.data = _SHARPNESS * nn.init.dirac_(conv.weight.data)
+    return conv
+
+
 class EASNet(nn.Module):
     reach = 3 * SHIFTS[0]
 
@@ -216,7 +223,7 @@ class EASNet(nn.Module):
         self.aggregation = nn.Sequential(
             *(Aggregation(scales, n >= PLAIN_MODULES) for n in range(MODULES))
         )
-        self.heads = Prefix(scales, (Conv(shifts, shifts, 1, bias=True) for shifts in SHIFTS))
+        self.heads = Prefix(scales, map(head, SHIFTS))
         self.halved, self.full = Refinement(), Refinement()
         self.confidence = ConfidenceHead(32)
 
@@ -231,7 +238,7 @@ class EASNet(nn.Module):
             volume = correlate(lefts / sizes(features)[1], [rights], shifts)
             volumes.append(volume.permute(0, 3, 1, 2))
         scores = [
-            head(x).float() for x, head in zip(self.aggregation(volumes), self.heads, strict=True)
+            score(x).float() for x, score in zip(self.aggregation(volumes), self.heads, strict=True)
         ]
         stages = [
             (x.softmax(1) * torch.arange(shifts, device=x.device).view(-1, 1, 1)).sum(1, True)
