@@ -21,7 +21,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path)
     parser.add_argument("--probes", type=Path, help="FP16 probes, if they are made already")
-    parser.add_argument("--latency", default="2ms")
+    parser.add_argument("--latency", default="1.5ms")
     args = parser.parse_args()
     print(local_target())
     views = [cv2.resize(view, (768, 384)) for view in motorcycle()[:2]]

@@ -77,7 +77,7 @@ def learn(folder: Path, name: str) -> None:
     rows = {"the network": [result["smallest"]["epe"], result["smallest"]["bad2"]]}
     overall = np.median(np.concatenate(known))
     for title, guess in (("the best constant", lambda _: overall), ("each pair's own", np.median)):
-        misses = [np.abs(truth - guess(truth)) for truth in known]  # type: ignore[operator]
+        misses = [np.abs(truth - guess(truth)) for truth in known]
         rows[title] = np.mean([[x.mean(), 100 * (x > 2).mean()] for x in misses], 0)
     table([f"{name}, {result['steps']} steps", "Validation EPE", "Bad-2 %"], rows)
 

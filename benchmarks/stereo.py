@@ -26,7 +26,7 @@ from nas3d.runtime.timing import time_in_turn
 SUBNETS = {
     "100ms": "--latency=100ms",  # first, so it pays for profiling the device
     "smallest": "--arch=smallest",
-    **{budget: f"--latency={budget}" for budget in ("15ms", "30ms", "60ms", "250ms")},
+    **{budget: f"--latency={budget}" for budget in ("15ms", "30ms", "70ms", "210ms")},
     "largest": "--arch=largest",
 }
 PLOT = Path(__file__).parent.parent / "docs/frontier.svg"

@@ -88,7 +88,8 @@ def pays(_: Path) -> None:
 def gaps(_: Path) -> None:
     """The front, by the two models, over the subnets that searches at many budgets find."""
     (space, error, ms), rng = shipped(), np.random.default_rng(0)
-    found, population = [space.smallest(), space.largest()], [space.smallest()]
+    found: list[Arch] = [space.smallest(), space.largest()]
+    population = found[:1]
     for budget in np.geomspace(1.1 * ms(found[0]), ms(found[1]), 30):
         population = evolve(space, error, within(budget), rng, population, 200)
         found += population
@@ -118,7 +119,7 @@ def step(_: Path) -> None:
     space, now = fresh_space(config, task), Moment(done=0.5, rate=0.0)
     sandwich, shards = Sandwich(space, task, config), [(0, [task.training_batch(0)])]
     ends = [sandwich.arch, sandwich.smallest]
-    drawn = [space.sample(np.random.default_rng(0)) | sandwich.pinned]
+    drawn: list[Arch] = [space.sample(np.random.default_rng(0)) | sandwich.pinned]
     sandwich.archs = lambda rng, now: (ends, drawn)  # type: ignore[method-assign]
     strategies = [sandwich, *(Strategy(space, task, arch) for arch in ends + drawn)]
     plan = {"shards": 1, "precision": "bf16"}

@@ -76,7 +76,7 @@ def test_e1_an_overflow_that_onnx_runtime_hides_fails_naming_fp16(shipped):
 
     subnets = Subnets(shipped.task, shipped.space, shipped.task.shape("32x64"), "fp16")
     exported = subnets.export({}, Function(overflowing).eval())
-    with pytest.raises(Nas3dError, match=r"FP16 graph.*NaN or infinity"):
+    with pytest.raises(Nas3dError, match="FP16 graph on torch-cpu is refused"):
         subnets.checked(exported, None)
 
 

@@ -91,14 +91,6 @@ def test_scores_are_pulled_to_the_levels_around_the_truth_and_to_the_teacher():
         torch.testing.assert_close(0.25 - scores.grad.flatten(), torch.tensor(target))
 
 
-def test_a_teacher_with_twice_the_levels_shares_those_between():
-    truth, half = torch.zeros(1, 1, 4, 4), torch.full((1, 1, 4, 4), 0.5)
-    teacher = Estimate(truth, half, torch.tensor([[[[0.0, 0, 0, 99, 0, 0, 0, 0]]]]), 2, 4)
-    scores = torch.zeros(1, 1, 1, 4, requires_grad=True)
-    stereo_loss(Estimate(truth, half, scores, 4, 4), truth, teacher, 1).backward()
-    torch.testing.assert_close(0.25 - scores.grad.flatten(), torch.tensor([0, 0.5, 0.5, 0]))
-
-
 def test_the_photometric_loss_is_least_at_the_true_disparity_whatever_the_exposure():
     left, right = (torch.tensor(v).permute(2, 0, 1)[None].float() for v in shifted_pair(32, 64, 8))
     unknown = torch.full((1, 1, 32, 64), torch.nan)

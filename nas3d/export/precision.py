@@ -51,6 +51,10 @@ def to_fp16(model: bytes) -> bytes:
         converted.convert_float_to_float16(
             use_symbolic_shape_infer=False, keep_io_types=True, node_block_list=kept
         )
+    # ONNX Runtime 1.30 repeats a cast for each of its readers, under one name.
+    nodes = {tuple(node.output): node for node in converted.nodes()}
+    converted.graph().ClearField("node")
+    converted.add_nodes(nodes.values())
     converted.topological_sort(is_deterministic=True)
     return _checked(converted.model)
 

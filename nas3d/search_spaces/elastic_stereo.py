@@ -130,7 +130,7 @@ class Features(nn.Module):
     def forward(self, views: Tensor, levels: int) -> tuple[Tensor, Tensor, Tensor]:
         """The volume (B, h, w, levels) at 1/4 size, and the left features at 1/4 and 1/2."""
         batch = sizes(views)[0] // 2
-        stem = self.stem(views)
+        stem = self.stem(views - 128)  # its norm sets the scale
         shifted = F.pad(stem[batch:, :, :, 1:], (0, 1))  # the right view, 2 px further on
         encoded = self.encode(torch.cat([stem, shifted]))
         if self.pretrained:
@@ -201,6 +201,7 @@ class ElasticStereo(nn.Module):
         self.resolution: Any = Choice(
             "resolution", (0.5, 0.625, 0.75, 0.875, 1.0, 1.125, 1.25, 1.5)
         )
+        self.recordable = not encoder  # a training step may be replayed as a CUDA graph
         self.features = Features(encoder, weights)
         eighth = Scale("scale8", self.features, (16, 32), ((0, 1), (0, 1, 2)), (3,))
         sixteenth = Scale("scale16", eighth, (16, 32, 48), ((1, 2), (0, 1, 2)), (3,))
@@ -213,7 +214,7 @@ class ElasticStereo(nn.Module):
         height, width = sizes(left)[2:]
         rows, columns = (max(1, round(size * self.resolution)) for size in (height, width))
         ratio = columns / width
-        views = pad_to(resize(torch.cat([left, right]) / 128 - 1, rows, columns), STRIDE)
+        views = pad_to(torch.cat([resize(view, rows, columns) for view in (left, right)]), STRIDE)
         levels = round_up(max_disparity * self.resolution, STRIDE) // LEVEL_PX
 
         volume, context, stem = self.features(views, levels)

@@ -44,7 +44,7 @@ class PretrainedFeatures(nn.Module):
 
     def forward(self, views: Tensor) -> Tensor:
         mean, std = (views.new_tensor(values).view(3, 1, 1) for values in (self.mean, self.std))
-        maps = self.encoder((views / 2 + 0.5 - mean) / std)
+        maps = self.encoder((views / 255 - mean) / std)
         height, width = (side // 4 for side in sizes(views)[2:])
         total: Any = 0
         for index, project in zip(self.used, self.projections, strict=True):

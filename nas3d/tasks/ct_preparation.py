@@ -60,8 +60,12 @@ def prepare_cohort(
         size = options.volume or grid_for(
             fitted.field, finest, voxels * (_GPU_FACTOR if gpu else 1)
         )
-        fitted = replace(fitted, size=list(size))
-        volumes = (fitted.from_grid(made.volumes(source, [i])[0]) for i in range(len(made.scans)))
+        volumes = (made.volumes(source, [index])[0] for index in range(len(made.scans)))
+        if fitted.size == fitted.grid:
+            fitted = replace(fitted, size=list(size))
+            volumes = (fitted.from_grid(volume) for volume in volumes)
+        elif options.volume and list(options.volume) != fitted.size:
+            raise Nas3dError(f"{data} is a run's cohort, whose volume is fixed at {fitted.size}")
         replace(made, preprocessing=asdict(fitted)).save(folder, volumes)
 
 

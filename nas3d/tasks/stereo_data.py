@@ -86,7 +86,7 @@ class StereoData:
     def _training_pair(self, rng: np.random.Generator, half: int | None) -> Pair:
         options, (real, odds) = self.options, self._pools[half]
         # Some pairs are enlarged, as a subnet with a high working resolution sees them.
-        zoom = rng.uniform(1, 1.6) if options.geometry == "varied" and rng.random() < 0.45 else 1
+        zoom = rng.uniform(1, 1.6) if options.geometry == "varied" and rng.random() < 0.3 else 1
         size = [round(side / zoom) for side in options.crop]
         reach = (options.max_disparity - 2) / zoom
         if real and rng.random() < options.real_share:

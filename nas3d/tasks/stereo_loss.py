@@ -58,8 +58,9 @@ def stereo_loss(
 
     if robust and estimate.scores is not None:
         target = _level_targets(estimate, truth, weight)
-        if teacher and (taught := _taught(teacher, target.shape)) is not None:
-            target, teacher = target.lerp(taught / target[..., 0].numel(), distill), None
+        if teacher and teacher.scores is not None and teacher.scores.shape == target.shape:
+            taught = teacher.scores.detach().softmax(-1) / target[..., 0].numel()
+            target, teacher = target.lerp(taught, distill), None
         loss = loss - (target * F.log_softmax(estimate.scores, -1)).sum()
     if teacher:  # its scores are of no use here, but its disparity is
         loss = (
@@ -83,17 +84,6 @@ def photometric_loss(disparity: Tensor, left: Tensor, right: Tensor, truth: Tens
     spread = aa - mean_a**2 + bb - mean_b**2
     likeness = (2 * (ab - mean_a * mean_b) + _NOISE) / (spread + _NOISE)
     return ((1 - likeness).clamp(max=1) * counted).mean()
-
-
-def _taught(teacher: Estimate, shape: torch.Size) -> Tensor | None:
-    """The teacher's chances, if its cells are the same, and its levels too or half as far apart."""
-    if teacher.scores is None or teacher.scores.shape[:-1] != shape[:-1]:
-        return None
-    chances = teacher.scores.detach().softmax(-1)
-    if chances.shape[-1] == 2 * shape[-1]:
-        between = chances[..., 1::2] / 2
-        chances = chances[..., ::2] + between + F.pad(between[..., :-1], (1, 0))
-    return chances if chances.shape == shape else None
 
 
 def _level_targets(estimate: Estimate, truth: Tensor, weight: Tensor) -> Tensor:

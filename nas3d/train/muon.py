@@ -21,7 +21,7 @@ _ADAMW_SIZE = 0.2
 
 class Muon(torch.optim.Optimizer):
     def __init__(self, kernels: Iterable[Tensor], weight_decay: float) -> None:
-        super().__init__(kernels, {"lr": 0.0, "weight_decay": weight_decay})
+        super().__init__([{"params": kernels}], {"lr": 0.0, "weight_decay": weight_decay})
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
