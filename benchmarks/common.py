@@ -17,6 +17,11 @@ from nas3d.datasets.stereo_pairs import PairFiles
 from nas3d.tasks.stereo_evaluation import score_pairs
 
 SCORED_SIZE = "512x1280"  # holds every pair of the sets
+# A child's peak memory starts at its parent's, so a small parent stands between.
+_PARENT = (
+    "import resource as r, subprocess, sys; subprocess.check_call(sys.argv[1:]); "
+    "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+)
 _SETS = {
     "Middlebury": ("middlebury/2003", "middlebury/2005"),
     "MiddEval3": ("middeval3",),
@@ -54,12 +59,10 @@ def extracted(out: Path, **options: Any) -> Path:
 def command(*arguments: object) -> dict[str, Any]:
     """A command's result, with its wall time and peak memory."""
     start = time.monotonic()
-    words = [sys.executable, "-m", "nas3d", *map(str, arguments), "--json"]
-    with subprocess.Popen(words, stdout=subprocess.PIPE) as process:
-        assert process.stdout
-        result = json.load(process.stdout)
-        peak_kb = os.wait4(process.pid, 0)[2].ru_maxrss
-    return result | {"seconds": time.monotonic() - start, "peak_gb": peak_kb / 2**20}
+    words = [sys.executable, "-c", _PARENT, sys.executable, "-m", "nas3d", *map(str, arguments)]
+    result, peak_kb = subprocess.check_output([*words, "--json"]).splitlines()
+    figures = {"seconds": time.monotonic() - start, "peak_gb": int(peak_kb) / 2**20}
+    return json.loads(result) | figures
 
 
 def table(header: list[str], rows: Mapping[str, Any], digits: int = 2) -> None:

@@ -66,7 +66,7 @@ def stream(folder: Path) -> None:
     views, rows = [cv2.resize(view, (768, 384)) for view in motorcycle()[:2]], {}
     with tempfile.TemporaryDirectory(dir=folder) as name:
         scratch = Path(name)
-        for count in (30, 300):
+        for count in (20, 200):
             for side, view in enumerate(views):
                 (frames := scratch / f"{count}/{side}").mkdir(parents=True)
                 for number in range(count):
@@ -80,19 +80,19 @@ def stream(folder: Path) -> None:
             }
             row = [timing.median_ms for timing in time_in_turn(calls, 60).values()]
             start = time.perf_counter()
-            frame_count = sum(1 for _ in model.stream(sorted((scratch / "300").iterdir())))
+            frame_count = sum(1 for _ in model.stream(sorted((scratch / "200").iterdir())))
             row.append(1e3 * (time.perf_counter() - start) / frame_count)
             for extra in (["--write=disparity"], [], ["--focal=700", "--baseline=12cm"]):
                 few, many = (
                     command("predict", bundle, *sorted((scratch / str(count)).iterdir()), *extra,
                             "--backend=cpu", "--overwrite", f"--out={scratch / 'out'}")
-                    for count in (30, 300)
+                    for count in (20, 200)
                 )  # fmt: skip
-                row.append(1e3 * (many["seconds"] - few["seconds"]) / 270)
+                row.append(1e3 * (many["seconds"] - few["seconds"]) / 180)
             print(
                 {
                     n: (round(r["seconds"], 1), round(r["peak_gb"], 3))
-                    for n, r in ((30, few), (300, many))
+                    for n, r in ((20, few), (200, many))
                 }
             )
             rows[budget] = row

@@ -26,7 +26,7 @@ from nas3d.runtime.timing import time_in_turn
 SUBNETS = {
     "100ms": "--latency=100ms",  # first, so it pays for profiling the device
     "smallest": "--arch=smallest",
-    **{budget: f"--latency={budget}" for budget in ("15ms", "30ms", "70ms", "210ms")},
+    **{budget: f"--latency={budget}" for budget in ("15ms", "33ms", "70ms", "220ms")},
     "largest": "--arch=largest",
 }
 PLOT = Path(__file__).parent.parent / "docs/frontier.svg"
@@ -97,14 +97,14 @@ def sizes(folder: Path) -> None:
     for height, width, threads in ((240, 320, 1), (720, 1280, 1), (1080, 1920, 1), (384, 768, 2)):
         cv2.setNumThreads(threads)
         size, views = f"{height}x{width}", views_and_feeds(height, width)[0]
-        bundle = extracted(folder / f"30ms-{size}", arch=folder / "30ms/arch.json", size=size)
+        bundle = extracted(folder / f"33ms-{size}", arch=folder / "33ms/arch.json", size=size)
         calls: dict[str, Any] = {
             "ours": partial(nas3d.load(bundle, "cpu", threads), *views),
             "SGBM": partial(Sgbm().matcher.compute, *views),
         }
         ours, sgbm = (timing.median_ms for timing in time_in_turn(calls, 20, 4).values())
         rows[f"{size}, threads: {threads}"] = [ours, sgbm, sgbm / ours]
-    table(["The 30ms network, from Python", "ms", "SGBM's ms", "Speed, SGBM = 1"], rows)
+    table(["The 33ms network, from Python", "ms", "SGBM's ms", "Speed, SGBM = 1"], rows)
 
 
 if __name__ == "__main__":

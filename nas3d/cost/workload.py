@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+# Past so many values, a result no longer fits a processor's caches, and each one costs more.
+_CACHES = {"past_4_mb": 1 << 20, "past_16_mb": 1 << 22}
 KINDS = (
     "macs",  # the true count; the others are what a latency model needs
     "spatial_macs",
@@ -25,6 +27,7 @@ KINDS = (
     "searched",
     "elementwise",
     "operators",
+    *_CACHES,
 )
 _LANES = 16  # CPU kernels pad channels to a multiple of their vector width
 _CONVS = {"conv1d", "conv2d", "conv3d"}
@@ -70,6 +73,8 @@ class WorkCounter(TorchFunctionMode):
         if key not in self._known:
             result = func(*_without_data(args), **_without_data(kwargs or {}))
             work = _work(name, args, result) if isinstance(result, Tensor) else {}
+            if work:
+                work |= {kind: max(0, result.numel() - fit) for kind, fit in _CACHES.items()}
             self._known[key] = result, np.array([work.get(kind, 0) for kind in KINDS], float)
         result, row = self._known[key]
         self._rows.append(row)
