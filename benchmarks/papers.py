@@ -74,12 +74,11 @@ def learn(folder: Path, name: str) -> None:
         b["disparity"].numpy() for b in TrainedRun.open(folder / name).task.validation_batches()
     ]
     known = [truth[np.isfinite(truth)] for truth in truths]
-    rows = {"the network": [result["smallest"]["epe"], result["smallest"]["bad2"]]}
+    rows = {"the network": [result["smallest"]["epe"]]}
     overall = np.median(np.concatenate(known))
-    for title, guess in (("the best constant", lambda _: overall), ("each pair's own", np.median)):
-        misses = [np.abs(truth - guess(truth)) for truth in known]
-        rows[title] = np.mean([[x.mean(), 100 * (x > 2).mean()] for x in misses], 0)
-    table([f"{name}, {result['steps']} steps", "Validation EPE", "Bad-2 %"], rows)
+    rows["the best constant"] = [np.mean([np.abs(x - overall).mean() for x in known])]
+    rows["each pair's own"] = [np.mean([np.abs(x - np.median(x)).mean() for x in known])]
+    table([f"{name}, {result['steps']} steps", "Validation EPE"], rows)
 
 
 if __name__ == "__main__":

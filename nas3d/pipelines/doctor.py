@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import re
 from importlib.util import find_spec
 from typing import Any
 
@@ -19,7 +20,7 @@ def doctor() -> dict[str, Any]:
         if reason := obstacle(name):
             backends[name] = {
                 "ready": False,
-                "reason": reason.split(": `")[0],
+                "reason": re.split(r": `|\. In a clone", reason)[0],
                 "command": _command(name),
             }
         else:
