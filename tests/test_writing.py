@@ -61,6 +61,14 @@ def test_a_kill_at_any_moment_leaves_the_old_bundle_or_the_new_and_no_litter(tmp
     assert outcomes == {earlier, b"new"}
 
 
+def test_opening_a_bundle_moves_nothing_through_a_link(tmp_path):
+    write(tmp_path / "model", b"graph")
+    mine = contents(plain_folder(tmp_path / "mine", 1))
+    (tmp_path / "model/.x.whole").symlink_to(tmp_path / "mine")
+    bundles.Bundle.open(tmp_path / "model")
+    assert contents(tmp_path / "mine") == mine
+
+
 def test_a_second_writer_is_refused(tmp_path):
     with new_results(tmp_path / "out", ["a"], True) as draft:
         (draft / "a").write_text("first")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import io
+import itertools
 import json
 import os
 import re
@@ -73,13 +75,18 @@ def new_results(folder: Path, names: Sequence[str], overwrite: bool | None) -> I
             for file in filter(Path.is_file, stale):
                 file.unlink()
             settle(place)
+        except OSError as error:
+            if error.errno == errno.ENOSPC:
+                raise Nas3dError(f"{folder} was not written: the disk is full") from error
+            raise
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
 
 def settle(folder: Path) -> None:
     """Move whole results into their places in `folder`, which a kill may have interrupted."""
-    for whole in folder.glob(f".*{_WHOLE}"):
+    # A link in a folder from elsewhere could lead to the user's own files.
+    for whole in itertools.filterfalse(Path.is_symlink, folder.glob(f".*{_WHOLE}")):
         with suppress(FileNotFoundError):  # another process is doing the same
             for file in sorted(whole.iterdir(), key=lambda file: file.name in whole.name):
                 file.replace(folder / file.name)
