@@ -118,10 +118,14 @@ def test_t6_a_crop_without_labels_is_skipped_and_counted(tmp_path, monkeypatch):
     assert list(curve(tmp_path, "train/loss")) == [1, 3, 4]
 
 
-def test_training_lowers_the_validation_error(tiny_run, tmp_path):
-    result = nas3d.search("stereo", tmp_path, **TINY | {"steps": 120, "batch_size": 2})
-    for index, name in enumerate(("smallest", "largest")):
-        assert result[name]["epe"] < 0.8 * read_scores(tiny_run)[index]["figures"]["epe"]
+def test_training_lowers_the_validation_error(tmp_path):
+    keys = TINY | {"batch_size": 2, "validation_scenes": 8, "calibration_batches": 4}
+    before, after = (
+        nas3d.search("stereo", tmp_path / str(steps), **keys | {"steps": steps})
+        for steps in (4, 120)
+    )
+    for name in ("smallest", "largest"):
+        assert after[name]["epe"] < 0.8 * before[name]["epe"]
 
 
 def test_minutes_become_steps_once(tmp_path, monkeypatch):
