@@ -1,8 +1,11 @@
-# Makes the supernet inside the package; nas3d/pretrained/stereo/CARD.md has the command.
+# Trains the supernet inside the package further; nas3d/pretrained/stereo/CARD.md has the command.
 task: stereo
 space: elastic_stereo
-steps: 8000
+start: shipped
+seed: 1
+steps: 10000
+learning_rate: 6e-3
 pinned: {resolution: 1}
-real_share: 0.25
+real_share: 0.2
 validation_scenes: 16
 scored_subnets: 240

@@ -65,14 +65,15 @@ def random_crop(
 def photograph(rng: np.random.Generator, pair: Pair) -> Pair:
     """`pair` through two slightly different cameras: exposure, shading, blur, noise, alignment."""
     height, width = pair.disparity.shape
-    exposure, blur = 1.25 - 0.85 * rng.beta(2, 3), rng.uniform(0.2, 0.8)
+    exposure, blur = 1.6 - 1.35 * rng.beta(3, 3.5), rng.uniform(0.2, 0.8)
     noise, mismatch = math.exp(rng.uniform(-1, 1.5)), rng.choice((0.01, 0.04, 0.12))
+    black = 60 * rng.random() ** 3  # with a high exposure, both ends of the range clip
     saturation = 0 if rng.random() < 0.12 else rng.uniform(0.4, 1.2)
     colours = saturation * np.eye(3) + (1 - saturation) / 3
     views = []
     for index, view in enumerate((pair.left, pair.right)):
         gains = exposure * np.exp(mismatch * (rng.normal() + rng.normal(0, 0.3, (3, 1))))
-        offset = np.full((3, 1), rng.normal(0, 40 * mismatch))
+        offset = np.full((3, 1), rng.normal(-black * exposure, 40 * mismatch))
         pixels = cv2.transform(view.astype(np.float32), np.hstack([gains * colours, offset]))
         shading = 1 + 0.5 * float(mismatch) * smooth_noise(rng, height, width, 100)
         pixels *= cv2.merge([shading] * 3)

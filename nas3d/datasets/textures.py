@@ -24,6 +24,23 @@ def built_in_textures() -> tuple[np.ndarray, ...]:
     return tuple(textures)
 
 
+@cache
+def patches() -> tuple[np.ndarray, ...]:
+    """(H, W) masks from 0 to 1, for shadows and paint: soft shading, sharp blots, and boxes."""
+    rng, masks = np.random.default_rng(1), []
+    for sharpness in np.geomspace(0.3, 30, 16).tolist():
+        hills = smooth_noise(rng, _SIZE, _SIZE, rng.uniform(25, 110))
+        hills += rng.uniform(0, 0.4) * smooth_noise(rng, _SIZE, _SIZE, rng.uniform(4, 16))
+        masks.append((sharpness * (hills - rng.uniform(0, 0.6)) + 0.5).clip(0, 1))
+    for count in range(4, 44, 4):
+        mask = np.zeros((_SIZE, _SIZE), np.float32)
+        for _ in range(count):
+            x, y, wide, tall = *rng.integers(_SIZE, size=2), *(3 * 45 ** rng.random(2)).astype(int)
+            mask[y : y + tall, x : x + wide] = 1
+        masks.append(cv2.GaussianBlur(mask, (3, 3), 0.6))
+    return tuple(masks)
+
+
 def smooth_noise(rng: np.random.Generator, height: int, width: int, cell: float) -> np.ndarray:
     """Hills and hollows about `cell` pixels across, with a deviation near 1."""
     grid = rng.standard_normal((int(height / cell) + 2, int(width / cell) + 2), np.float32)

@@ -19,6 +19,7 @@ from nas3d.search_spaces.pretrained_features import PretrainedFeatures
 from nas3d.search_spaces.stereo_ops import (
     Estimate,
     correlate,
+    doubled,
     neighbour_differences,
     pad_to,
     pick_nearest,
@@ -104,7 +105,7 @@ class Scale(nn.Module):
         for block in self.down:
             x = block(x, context)
         if below:
-            x = F.relu(x + F.interpolate(below[0](x, context, below[1:]), scale_factor=2.0))
+            x = F.relu(x + doubled(below[0](x, context, below[1:]), "nearest"))
         for block in self.up:
             x = block(x, context)
         return regroup(self.leave(x), channels)
@@ -127,17 +128,19 @@ class Features(nn.Module):
         self.pretrained = PretrainedFeatures(encoder, weights, width) if encoder else None
         self.embed = conv_norm(width, width, activation=None)
 
-    def forward(self, views: Tensor, levels: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The volume (B, h, w, levels) at 1/4 size, and the left features at 1/4 and 1/2."""
-        batch = sizes(views)[0] // 2
-        stem = self.stem(views - 128)  # its norm sets the scale
-        shifted = F.pad(stem[batch:, :, :, 1:], (0, 1))  # the right view, 2 px further on
-        encoded = self.encode(torch.cat([stem, shifted]))
+    def forward(self, views: list[Tensor], levels: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The volume (B, h, w, levels) at 1/4 size, and the left features at 1/4 and 1/2.
+
+        Each view goes alone: joining and splitting them costs as much as the stem.
+        """
+        stem, right = (self.stem(view - 128) for view in views)  # its norm sets the scale
+        shifted = F.pad(right[..., 1:], (0, 1))  # the right view, 2 px further on
+        encoded = [self.encode(x) for x in (stem, right, shifted)]
         if self.pretrained:
-            wider = self.pretrained(views)
-            encoded = encoded + torch.cat([wider, wider[batch:]])
-        left, *rights = unit_vectors(self.embed(encoded)).split(batch)
-        return correlate(left, rights, levels), encoded[:batch], stem[:batch]
+            wider = [self.pretrained(view) for view in views]
+            encoded = [x + y for x, y in zip(encoded, [*wider, wider[1]], strict=True)]
+        left, *rights = (unit_vectors(self.embed(x)) for x in encoded)
+        return correlate(left, rights, levels), encoded[0], stem
 
 
 class ConvexUpsample(nn.Module):
@@ -155,11 +158,10 @@ class ConvexUpsample(nn.Module):
     def forward(self, disparity: Tensor, features: Tensor) -> Tensor:
         batch, _, height, width = sizes(disparity)
         weights = self.logits(features).sigmoid().float().contiguous()
-        weights = weights.reshape(batch, 8, -1, height, width)
-        pull = (weights * neighbour_differences(disparity).contiguous()[:, :, None]).sum(1)
-        move = pull.flatten(1) / (weights.sum(1).flatten(1) + self.CENTRE)
-        mixed = disparity + move.reshape(batch, -1, height, width)
-        return resize(F.pixel_shuffle(mixed, self.factor), 4 * height, 4 * width)
+        weights = weights.reshape(batch, -1, 8, height, width)
+        pull = (weights * neighbour_differences(disparity).contiguous()[:, None]).sum(2)
+        moved = F.pixel_shuffle(disparity + pull / (weights.sum(2) + self.CENTRE), self.factor)
+        return moved if self.factor == 4 else F.interpolate(moved, scale_factor=4 / self.factor)
 
 
 class Refinement(nn.Module):
@@ -198,9 +200,7 @@ class ElasticStereo(nn.Module):
 
     def __init__(self, encoder: str = "", weights: str = "") -> None:
         super().__init__()
-        self.resolution: Any = Choice(
-            "resolution", (0.5, 0.625, 0.75, 0.875, 1.0, 1.125, 1.25, 1.5)
-        )
+        self.resolution: Any = Choice("resolution", [eighths / 8 for eighths in range(4, 13)])
         self.recordable = not encoder  # a training step may be replayed as a CUDA graph
         self.features = Features(encoder, weights)
         eighth = Scale("scale8", self.features, (16, 32), ((0, 1), (0, 1, 2)), (3,))
@@ -214,14 +214,14 @@ class ElasticStereo(nn.Module):
         height, width = sizes(left)[2:]
         rows, columns = (max(1, round(size * self.resolution)) for size in (height, width))
         ratio = columns / width
-        views = pad_to(torch.cat([resize(view, rows, columns) for view in (left, right)]), STRIDE)
+        views = [pad_to(resize(view, rows, columns), STRIDE) for view in (left, right)]
         levels = round_up(max_disparity * self.resolution, STRIDE) // LEVEL_PX
 
         volume, context, stem = self.features(views, levels)
         h, w = sizes(volume)[1:3]
         first, *below = self.scales
         coarse = first(regroup(volume.permute(0, 3, 1, 2), SLAB), context, below)
-        aggregated = resize(regroup(coarse, levels), h, w)
+        aggregated = doubled(regroup(coarse, levels), "bilinear")
         scores = (aggregated.permute(0, 2, 3, 1) + volume * self.trust).float()
         disparity, confidence = self.refinement(scores, volume, stem)
 

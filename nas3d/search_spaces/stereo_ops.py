@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from nas3d.space import Conv, Width, conv_norm
 
 _IMAGENET = ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
-_TILE = 48  # left columns per matrix product
+_TILE = 32  # left columns per matrix product
 
 
 class Estimate(NamedTuple):
@@ -66,6 +66,15 @@ def resize(image: Tensor, height: int, width: int) -> Tensor:
     return F.interpolate(image, (height, width), mode="bilinear")
 
 
+def doubled(image: Tensor, mode: str) -> Tensor:
+    """At twice the height and width.
+
+    The pool changes no value. It moves ONNX Runtime into its blocked layout, where resizing is
+    several times faster.
+    """
+    return F.interpolate(F.avg_pool2d(image, 1), scale_factor=2.0, mode=mode)
+
+
 def imagenet_views(left: Tensor, right: Tensor, multiple: int) -> Tensor:
     """Both views in one batch, padded, and normalised by ImageNet's mean and deviation."""
     mean, deviation = left.new_tensor(_IMAGENET).view(2, 3, 1, 1)
@@ -99,7 +108,8 @@ def pick_nearest(image: Tensor, height: int, width: int) -> Tensor:
 def unit_vectors(features: Tensor) -> Tensor:
     """(B, C, h, w) features as (B, h, w, C) vectors of length 1."""
     vectors = features.permute(0, 2, 3, 1)
-    return vectors * ((vectors * vectors).sum(-1, keepdim=True) + 1e-4).rsqrt()
+    squares = (vectors * vectors).sum(-1)
+    return vectors / (squares + 1e-4).sqrt()[..., None]
 
 
 def correlate(left: Tensor, rights: list[Tensor], levels: int) -> Tensor:
@@ -130,7 +140,8 @@ def correlate(left: Tensor, rights: list[Tensor], levels: int) -> Tensor:
         1, 2
     )
     band = product.reshape(-1, tile * stretch)[:, slant : slant + tile * (stretch - phases)]
-    return band.reshape(batch, height, tiles * tile, stretch - phases)[:, :, :width, :levels]
+    volume = band.reshape(batch, height, tiles * tile, stretch - phases)[..., :levels]
+    return volume if tiles * tile == width else volume[:, :, :width]
 
 
 def neighbour_differences(image: Tensor) -> Tensor:

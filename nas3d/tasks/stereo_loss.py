@@ -12,7 +12,8 @@ from torch.nn import functional as F
 
 from nas3d.search_spaces.stereo_ops import Estimate, warp
 
-_DISPARITY_WEIGHT = 1.5
+_DISPARITY_WEIGHT = 4.0
+_HIDDEN_WEIGHT = 0.2  # what only the left camera sees is a guess, and would fill the loss
 _CONFIDENCE_WEIGHT = 0.3
 _NOISE = 20.0  # a window of less variance than this, in grey levels, says little
 _RIGHT_WITHIN_PX = 2  # confidence is the chance of an error below this
@@ -31,12 +32,14 @@ def stereo_loss(
     The `robust` loss is the log of the error, and cross-entropy on the scores; else smooth L1.
     """
     known = truth.isfinite()
+    care = torch.where(_hidden(truth) & robust, _HIDDEN_WEIGHT, 1.0)
     truth = torch.where(known, truth, 0)
     weight = known / known.sum().clamp(min=1)
     right = (estimate.disparity - truth).abs() < _RIGHT_WITHIN_PX
     confidence = estimate.confidence.float().clamp(1e-5, 1 - 1e-5)
     surprise = -torch.where(right, confidence, 1 - confidence).log()
     loss = _CONFIDENCE_WEIGHT * (surprise * weight).sum()
+    weight = weight * care
 
     stages = (estimate.disparity, *estimate.stages)
     for disparity, factor in zip(
@@ -59,13 +62,13 @@ def stereo_loss(
     if robust and estimate.scores is not None:
         target = _level_targets(estimate, truth, weight)
         if teacher and teacher.scores is not None and teacher.scores.shape == target.shape:
-            taught = teacher.scores.detach().softmax(-1) / target[..., 0].numel()
+            cells = F.interpolate(care, target.shape[1:3]).permute(0, 2, 3, 1)
+            taught = teacher.scores.detach().softmax(-1) * (cells / cells.numel())
             target, teacher = target.lerp(taught, distill), None
         loss = loss - (target * F.log_softmax(estimate.scores, -1)).sum()
     if teacher:  # its scores are of no use here, but its disparity is
-        loss = (
-            loss + distill * (estimate.disparity - teacher.disparity.detach()).abs().log1p().mean()
-        )
+        gap = (estimate.disparity - teacher.disparity.detach()).abs()
+        loss = loss + distill * (gap.log1p() * care).mean()
     return loss
 
 
@@ -75,15 +78,21 @@ def photometric_loss(disparity: Tensor, left: Tensor, right: Tensor, truth: Tens
     Correlation within small windows is blind to exposure. What the right camera cannot see, as
     `disparity` has it, does not count.
     """
-    columns = torch.arange(disparity.shape[3], device=disparity.device) - disparity.detach()
-    leftmost_later = columns.flip(3).cummin(3).values.flip(3)
-    counted = ~truth.isfinite() & (columns >= 0) & (columns < leftmost_later + 1)
+    counted = ~truth.isfinite() & ~_hidden(disparity.detach())
     a, b = left.mean(1, keepdim=True), warp(right.mean(1, keepdim=True), disparity)
     means = F.avg_pool2d(torch.cat([a, b, a * a, b * b, a * b], 1), 5, 1, 2, False, False)
     mean_a, mean_b, aa, bb, ab = means.split(1, 1)
     spread = aa - mean_a**2 + bb - mean_b**2
     likeness = (2 * (ab - mean_a * mean_b) + _NOISE) / (spread + _NOISE)
     return ((1 - likeness).clamp(max=1) * counted).mean()
+
+
+def _hidden(disparity: Tensor) -> Tensor:
+    """Where a pixel falls outside the right view, or behind a nearer one. Unknown ones do not."""
+    columns = torch.arange(disparity.shape[3], device=disparity.device) - disparity
+    known = columns.isfinite()
+    leftmost_later = torch.where(known, columns, math.inf).flip(3).cummin(3).values.flip(3)
+    return known & ((columns < 0) | (columns >= leftmost_later + 1))
 
 
 def _level_targets(estimate: Estimate, truth: Tensor, weight: Tensor) -> Tensor:
