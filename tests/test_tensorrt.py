@@ -174,7 +174,7 @@ def test_without_a_gpu_the_cpu_is_the_default_and_never_a_substitute(bundle):
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_real_gpu_gives_the_check_outputs(lowered, tmp_path, backend, precision):
     if reason := obstacle(backend):
-        pytest.skip(reason)
+        pytest.skip(str(reason))
     model = shutil.copytree(lowered("stereo", precision), tmp_path / "model")
     assert nas3d.profile(model, backend=backend)["latency"]["device"] == hardware.gpu()
     loaded = nas3d.load(model, backend)

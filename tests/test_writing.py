@@ -84,7 +84,8 @@ def test_a_full_disk_is_named_and_earlier_results_stay(bundle, tmp_path):
     before = contents(out)
     limit = f"import resource as r; r.setrlimit({resource.RLIMIT_FSIZE}, (9000, 9000))"
     script = ("-B", "-c", f"{limit}; import nas3d.cli.main as cli; cli.main()")
-    assert_one_error(command(*words, "--overwrite", script=script), "disparity.pfm", "too large")
+    result = command(*words, "--overwrite", script=script)
+    assert_one_error(result, out / "disparity.pfm", "too large")
     assert contents(out) == before
 
 

@@ -27,7 +27,7 @@ ARCH = "arch.json"
 CHECK = "check.npz"
 ENGINE, ENGINE_RECORD = "model.engine", "engine.json"
 FILES = (MODEL, WEIGHTS, ARCH, CHECK, MANIFEST)
-_SECTIONS = ("space", "preprocessing", "validation", "latency", "seen", "checksums")
+_SECTIONS = ("space", "preprocessing", "validation", "tolerances", "latency", "seen", "checksums")
 
 
 def write_bundle(
@@ -67,15 +67,6 @@ class Bundle:
                     f"{file} is damaged: its checksum does not match. Copy the bundle again"
                 )
         return cls(folder, manifest)
-
-    @property
-    def tolerances(self) -> dict[str, Any]:
-        """By output: how near to `check` any backend must come."""
-        if "tolerances" not in self.manifest:
-            raise Nas3dError(
-                f"{self.folder} is too old to be checked on a device: extract it again"
-            )
-        return self.manifest["tolerances"]
 
     def check(self) -> dict[str, np.ndarray]:
         """Synthetic inputs, and the outputs that float32 PyTorch gave for them."""

@@ -78,6 +78,8 @@ def new_results(folder: Path, names: Sequence[str], overwrite: bool | None) -> I
         except OSError as error:
             if error.errno == errno.ENOSPC:
                 raise Nas3dError(f"{folder} was not written: the disk is full") from error
+            if isinstance(error.filename, str):  # the user never sees the draft
+                error.filename = error.filename.replace(str(draft), str(folder))
             raise
         finally:
             shutil.rmtree(draft, ignore_errors=True)

@@ -50,7 +50,6 @@ class Record:
             raise Nas3dError(f"{run} is not a run: it has no {RECORD}")
         names = [field.name for field in fields(cls)]
         content = read_json(run / RECORD, dict.fromkeys(names, dict), sealed=True)
-        content["plan"] = {"shards": 1, "options": {}} | content["plan"]
         return cls(*(content[name] for name in names))
 
 

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import csv
 import io
+import re
+import zipfile
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,8 @@ from nas3d.errors import Nas3dError
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 _MAX_BYTES = 1 << 26
+_MAX_CELLS = 1 << 24
+_FILLED_CELL = re.compile(rb'<c r="([A-Z]{1,3})(\d{1,7})"[^<>]*(?<!/)>')
 
 
 def readings(path: Path) -> Iterator[list[list[str]]]:
@@ -23,6 +28,8 @@ def readings(path: Path) -> Iterator[list[list[str]]]:
         raise Nas3dError(f"{path} is larger than a sheet may be ({_MAX_BYTES >> 20} MB)")
     try:
         if path.suffix.lower() in WORKBOOK_SUFFIXES:
+            if zipfile.is_zipfile(path):
+                _check_unpacked(path)
             book = CalamineWorkbook.from_path(path)
             for name in book.sheet_names:
                 rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
@@ -34,8 +41,26 @@ def readings(path: Path) -> Iterator[list[list[str]]]:
                 yield [[_text(cell) for cell in row] for row in cells]
     except UnicodeDecodeError as error:
         raise Nas3dError(f"{path} is not UTF-8: save it as 'CSV UTF-8' or as a workbook") from error
-    except (CalamineError, csv.Error) as error:
+    except (CalamineError, csv.Error, zipfile.BadZipFile, zlib.error) as error:
         raise Nas3dError(f"{path} cannot be read as a sheet: {error}") from error
+
+
+def _check_unpacked(path: Path) -> None:
+    """The reader holds every cell up to the farthest filled one, and aborts if it cannot."""
+    with zipfile.ZipFile(path) as archive:
+        parts = [part for part in archive.infolist() if part.filename.endswith(".xml")]
+        if sum(part.file_size for part in parts) > _MAX_BYTES:
+            raise Nas3dError(f"{path} unpacks to more than a sheet may ({_MAX_BYTES >> 20} MB)")
+        for part in parts:
+            column, row = b"", 0
+            for letters, digits in map(re.Match.groups, _FILLED_CELL.finditer(archive.read(part))):
+                column, row = max(column, letters.rjust(3)), max(row, int(digits))
+            width = sum(26**n * (x - 64) for n, x in enumerate(column.strip()[::-1]))
+            if width * row > _MAX_CELLS:
+                raise Nas3dError(
+                    f"{path} has cells out to column {column.strip().decode()} and row {row}, "
+                    f"and a sheet may span {_MAX_CELLS:,}: clear the stray ones"
+                )
 
 
 def _text(cell: object) -> str:

@@ -24,7 +24,7 @@ from nas3d.tasks.stereo_labels import Labeller
 from nas3d.tasks.task import spread
 from nas3d.train.config import SHIPPED_START, load_config
 from nas3d.train.finished import TrainedRun
-from nas3d.train.plan import pick_device
+from nas3d.train.plan import pick_device, torch_threads
 
 PAIRS, _INDEX = "pairs", "pairs.json"
 _LABELLING_SHARE = 0.25
@@ -76,8 +76,9 @@ def adapt(
         raise Nas3dError(f"{folder} holds another run: name a new folder")
     else:
         seconds = 60 * _LABELLING_SHARE * (config.minutes or 10)
-        labeller = Labeller(start.task, start.space, pick_device(config), config.threads)
-        _label(pairs, folder / PAIRS, camera, labeller, seconds)
+        with torch_threads(config.threads):
+            labeller = Labeller(start.task, start.space, pick_device(config))
+            _label(pairs, folder / PAIRS, camera, labeller, seconds)
     result = run_search("adapt", folder, keys, started)
     return result | {"labels": "true" if with_truth else "model-labelled"}
 

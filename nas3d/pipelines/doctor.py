@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 import platform
-import re
 from importlib.util import find_spec
 from typing import Any
 
-from nas3d.errors import TRAIN_EXTRA
+from nas3d.errors import INSTALL_TRAIN, TRAIN_EXTRA, NotInstalled
 from nas3d.runtime import hardware
 from nas3d.runtime.backends import FASTEST_FIRST, TENSORRT, conditions, local_target, obstacle
-
-_TRAIN = "pip install '.[train]'"
 
 
 def doctor() -> dict[str, Any]:
     backends = {}
     for name in FASTEST_FIRST:
-        if reason := obstacle(name):
+        if error := obstacle(name):
             backends[name] = {
                 "ready": False,
-                "reason": re.split(r": `|\. In a clone", reason)[0],
+                "reason": error.cause if isinstance(error, NotInstalled) else str(error),
                 "command": _command(name),
             }
         else:
             backends[name] = {"ready": True, **conditions(local_target(name))["versions"]}
     training: dict[str, Any] = {"ready": True}
     if missing := sorted(name for name in TRAIN_EXTRA if find_spec(name) is None):
-        training = {"ready": False, "reason": f"needs {', '.join(missing)}", "command": _TRAIN}
+        training = {
+            "ready": False,
+            "reason": f"needs {', '.join(missing)}",
+            "command": INSTALL_TRAIN,
+        }
     return {
         "python": platform.python_version(),
         "processor": hardware.processor(),
@@ -49,4 +50,4 @@ def _command(backend: str) -> str:
     return {
         TENSORRT: "pip install '.[tensorrt]'",
         "onnxruntime-cuda": "pip uninstall -y onnxruntime && pip install onnxruntime-gpu",
-    }.get(backend, _TRAIN)
+    }.get(backend, INSTALL_TRAIN)

@@ -44,7 +44,7 @@ def profile(
             raise Nas3dError(f"{folder} is a bundle, and only probes make a profile: omit --out")
         model = Model(Bundle.open(folder), backend, threads)
         check, subject = model.bundle.check(), f"{folder} on {model.target.backend}"
-        require_parity(model.runner(check), check, model.bundle.tolerances, subject)
+        require_parity(model.runner(check), check, model.manifest["tolerances"], subject)
         return _time_bundle(model.bundle, model.runner)
     if not (folder / PROBE_INDEX).exists():
         raise Nas3dError(f"{folder} is neither a bundle nor a folder made by `nas3d probes`")

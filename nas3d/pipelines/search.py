@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import secrets
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -30,7 +30,7 @@ from nas3d.train.config import (
     pinned_choices,
 )
 from nas3d.train.elastic import ELASTIC
-from nas3d.train.plan import count_steps, pick_device, size_step
+from nas3d.train.plan import count_steps, pick_device, size_step, torch_threads
 from nas3d.train.ranks import joined
 
 log = logging.getLogger("nas3d")
@@ -51,7 +51,7 @@ def run_search(
     settings, task = load_config(config, overrides)
     device = pick_device(settings)
     with (
-        _threads(settings.threads),
+        torch_threads(settings.threads),
         torch.random.fork_rng(devices=[]),
         joined(device) as ranks,
         ExitStack() as held,
@@ -126,13 +126,3 @@ def _matching_record(run: Path, config: Config, task: Task, ancestors: Ancestors
         )
     check_space(fresh_space(config, task), record.space, run)
     return record
-
-
-@contextmanager
-def _threads(count: int | None) -> Iterator[None]:
-    previous = torch.get_num_threads()
-    torch.set_num_threads(count or previous)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(previous)

@@ -30,8 +30,8 @@ def local_target(backend: str | None = None, threads: int = 1, precision: str = 
         raise Nas3dError(f"unknown backend '{backend}'; the backends are {known}")
     if threads < 1:
         raise Nas3dError(f"threads must be at least 1, not {threads}")
-    if reason := obstacle(name):
-        raise Nas3dError(reason)
+    if error := obstacle(name):
+        raise error
     device = hardware.processor() if name.endswith("-cpu") else str(hardware.gpu())
     return Target(name, device, precision_named(precision), threads)
 
@@ -42,19 +42,19 @@ def precision_named(name: str) -> str:
     return name.lower()
 
 
-def obstacle(backend: str) -> str | None:
+def obstacle(backend: str) -> Nas3dError | None:
     """Why this machine cannot run `backend`, if it cannot."""
     try:
         if backend in PROVIDERS:
             require_provider(backend, onnxruntime.get_available_providers())
         if not backend.endswith("-cpu") and not hardware.gpu():
-            return f"{backend} needs an NVIDIA GPU and its driver, and this machine has none"
+            raise Nas3dError(f"{backend} needs an NVIDIA GPU and its driver, and there is none")
         if backend == TENSORRT:
             tensorrt_builder.tensorrt(), cuda_runtime()
         elif backend.startswith("torch"):
             _torch_runner().require_device(backend)
     except Nas3dError as error:
-        return str(error)
+        return error
     return None
 
 

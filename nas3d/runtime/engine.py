@@ -35,7 +35,7 @@ def build_engine(bundle: Bundle, target: Target) -> Runner:
         "tensorrt": tensorrt_builder.version(),
         "device": target.device,
         "graph": bundle.manifest["checksums"][MODEL],
-        "off_by": require_parity(runner(check), check, bundle.tolerances, subject),
+        "off_by": require_parity(runner(check), check, bundle.manifest["tolerances"], subject),
     }
     with new_results(bundle.folder, (ENGINE, ENGINE_RECORD), overwrite=True) as draft:
         write_atomically(draft / ENGINE, plan)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nas3d.artifacts.cache import cache_file, keep
-from nas3d.errors import Nas3dError
+from nas3d.errors import ASK_DOCTOR, Nas3dError, NotInstalled
 from nas3d.runtime.runner import Target
 
 OLDEST = (8, 5)
@@ -27,7 +27,7 @@ def tensorrt() -> Any:
         if name != _RTX and release(module.__version__) < OLDEST:
             raise Nas3dError(f"TensorRT {module.__version__} is too old: nas3d supports 8.5 to 11")
         return module
-    raise Nas3dError("TensorRT is not installed: `nas3d doctor` gives the command for this machine")
+    raise NotInstalled("TensorRT is not installed", ASK_DOCTOR)
 
 
 def version() -> str:

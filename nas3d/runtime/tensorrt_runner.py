@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from nas3d.errors import Nas3dError
+from nas3d.errors import ASK_DOCTOR, Nas3dError, NotInstalled
 from nas3d.runtime.runner import Feeds, Runner, Target
 from nas3d.runtime.tensorrt_builder import logger, tensorrt, version
 
@@ -23,9 +23,7 @@ def cuda_runtime() -> Any:
     try:
         return importlib.import_module("cuda.bindings.runtime")
     except ImportError as error:
-        raise Nas3dError(
-            "TensorRT needs cuda-bindings: `nas3d doctor` gives the command for this machine"
-        ) from error
+        raise NotInstalled("TensorRT needs cuda-bindings", ASK_DOCTOR) from error
 
 
 class TensorRtRunner(Runner):

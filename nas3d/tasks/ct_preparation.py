@@ -55,13 +55,12 @@ def prepare_cohort(
         for scan in made.scans if data is None else ():  # their files do not outlive this block
             scan["source"] = Path(scan["source"]).name
         fitted = Preprocessing.from_stored(made.preprocessing)
-        voxels = _VOXELS_IN_A_MINUTE * math.sqrt(minutes / fold_count(made, options))
-        finest = np.divide(fitted.field, fitted.grid)
-        size = options.volume or grid_for(
-            fitted.field, finest, voxels * (_GPU_FACTOR if gpu else 1)
-        )
         volumes = (made.volumes(source, [index])[0] for index in range(len(made.scans)))
         if fitted.size == fitted.grid:
+            voxels = _VOXELS_IN_A_MINUTE * math.sqrt(minutes / fold_count(made, options))
+            voxels *= _GPU_FACTOR if gpu else 1
+            finest = np.divide(fitted.field, fitted.grid)
+            size = options.volume or grid_for(fitted.field, finest, voxels)
             fitted = replace(fitted, size=list(size))
             volumes = (fitted.from_grid(volume) for volume in volumes)
         elif options.volume and list(options.volume) != fitted.size:

@@ -22,7 +22,7 @@ _LEAST_CONFIDENCE = 0.6
 class Labeller:
     """Looks at a pair in several ways, and keeps what they and both views agree on."""
 
-    def __init__(self, task: Task, space: Space, device: torch.device, threads: int | None) -> None:
+    def __init__(self, task: Task, space: Space, device: torch.device) -> None:
         largest, options = space.largest(), space.choices.get("resolution", ())
         archs: list[Arch] = [largest | {"resolution": r} for r in _RESOLUTIONS if r in options]
         self._task = task

@@ -54,23 +54,7 @@ class Sandwich(Strategy):
     ) -> Tensor:
         (batch,), (ends, drawn) = batches, self.archs(rng, now)
         weights = list(self.space.supernet.parameters())
-
-        def learn(archs: list[Arch], batch: Batch, taught: Any = None) -> tuple[Any, Any]:
-            total: Any = 0
-            for arch in archs:
-                with cast:
-                    output = self.task.run(self.space.bind(arch), batch)
-                loss = self.task.loss(
-                    output, batch, taught, self.config.distill, now.phase.loss_weights
-                )
-                (loss / len(ends + drawn)).backward()
-                total = total + loss.detach() / len(ends + drawn)
-                if taught is None and self.teaches and self.config.distill:
-                    taught = type(output)(
-                        *(x.detach() if isinstance(x, Tensor) else x for x in output)
-                    )
-            return total, taught
-
+        learn = partial(self._learn, cast, now.phase, 1 / len(ends + drawn))
         first = all(weight.grad is None for weight in weights)
         if ends and first and weights[0].is_cuda and self._recordable:
             self._replay = self._replay or Replay(partial(learn, ends), batch, weights)
@@ -80,6 +64,27 @@ class Sandwich(Strategy):
                 taught = None if self.teacher is None else self.task.apply(self.teacher, batch)
             loss, taught = learn(ends, batch, taught)
         return loss + learn(drawn, batch, taught)[0]
+
+    def _learn(
+        self,
+        cast: torch.autocast,
+        phase: Phase,
+        share: float,
+        archs: list[Arch],
+        batch: Batch,
+        taught: Any = None,
+    ) -> tuple[Any, Any]:
+        """Add `share` of each subnet's gradient. Returns their loss, and the teacher's output."""
+        total: Any = 0
+        for arch in archs:
+            with cast:
+                output = self.task.run(self.space.bind(arch), batch)
+            loss = self.task.loss(output, batch, taught, self.config.distill, phase.loss_weights)
+            (loss * share).backward()
+            total = total + loss.detach() * share
+            if taught is None and self.teaches and self.config.distill:
+                taught = type(output)(*(x.detach() if isinstance(x, Tensor) else x for x in output))
+        return total, taught
 
     def watched(self) -> dict[str, Arch]:
         return {"smallest": self.smallest, "largest": self.arch}

@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -39,6 +41,16 @@ def pick_device(config: Config) -> torch.device:
         raise Nas3dError("device=cuda, but torch finds no CUDA device here")
     use_cuda = config.device != "cpu" and torch.cuda.is_available()
     return torch.device("cuda" if use_cuda else "cpu")
+
+
+@contextmanager
+def torch_threads(count: int | None) -> Iterator[None]:
+    previous = torch.get_num_threads()
+    torch.set_num_threads(count or previous)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(previous)
 
 
 def size_step(config: Config, task: Task, device: torch.device, ranks: int) -> dict[str, Any]:
