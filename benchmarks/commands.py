@@ -21,6 +21,7 @@ from nas3d.runtime.scan_files import write_map
 from nas3d.tasks.stereo_data import check_batch
 
 Lines = Iterator[str]
+FIGURES = ("seconds", "verb_seconds", "peak_gb")
 QUICK = "steps=20 threads=1 device=cpu report=no"
 
 
@@ -36,10 +37,13 @@ def stereo(here: Path, large: bool) -> Lines:
         write_disparity(here / f"disparity/{number}.pfm", pair["disparity"][0, 0])
     yield f"extract --macs {20 if large else 2}G --size {height}x{width} --out {here}/model"
     yield f"profile {here}/model"
+    yield f"probes --size {height}x{width} --out {here}/probes"
+    yield f"choices {'easnet' if large else 'stereo'} --out {here}/choices.json"
     views = f"{here}/left/0.png {here}/right/0.png"
     yield f"predict {here}/model {views} --focal 700 --baseline 12cm --out {here}/result"
     yield f"evaluate {here}/model --data {here}"
     yield f"report {here}/model --out {here}/page.html"
+    yield f"search stereo data={here} {QUICK} --out {here}/supernet"
     yield f"adapt --data {here} --no-truth {QUICK} --out {here}/run"
 
 
@@ -67,8 +71,8 @@ def both_sizes(lines: Callable[[Path, bool], Lines], folder: Path) -> None:
         with tempfile.TemporaryDirectory(dir=folder) as here:
             for words in map(str.split, lines(Path(here), large)):
                 result = command(*words)
-                rows.setdefault(words[0], []).extend([result["seconds"], result["peak_gb"]])
-    table([str(lines.__doc__), "Seconds", "Peak GB", "Ten times: seconds", "Peak GB"], rows, 1)
+                rows.setdefault(words[0], []).extend(result[key] for key in FIGURES)
+    table([str(lines.__doc__), *FIGURES, *(f"ten times: {key}" for key in FIGURES)], rows, 1)
 
 
 def start(_: Path) -> None:

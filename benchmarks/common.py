@@ -22,6 +22,12 @@ _PARENT = (
     "import resource as r, subprocess, sys; subprocess.check_call(sys.argv[1:]); "
     "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
 )
+# A command is one call of a verb. This also prints how long that takes, once it is imported.
+_CHILD = (
+    "import sys, time, nas3d, nas3d.cli.main as cli; "
+    "getattr(nas3d, sys.argv[1].replace('predict', 'load')); start = time.monotonic()\n"
+    "try: cli.main()\nfinally: print(time.monotonic() - start)"
+)
 _SETS = {
     "Middlebury": ("middlebury/2003", "middlebury/2005"),
     "MiddEval3": ("middeval3",),
@@ -57,12 +63,12 @@ def extracted(out: Path, **options: Any) -> Path:
 
 
 def command(*arguments: object) -> dict[str, Any]:
-    """A command's result, with its wall time and peak memory."""
+    """A command's result, with its wall time, its Python verb's, and peak memory."""
     start = time.monotonic()
-    words = [sys.executable, "-c", _PARENT, sys.executable, "-m", "nas3d", *map(str, arguments)]
-    result, peak_kb = subprocess.check_output([*words, "--json"]).splitlines()
+    words = [sys.executable, "-c", _PARENT, sys.executable, "-c", _CHILD, *map(str, arguments)]
+    result, verb_seconds, peak_kb = subprocess.check_output([*words, "--json"]).splitlines()
     figures = {"seconds": time.monotonic() - start, "peak_gb": int(peak_kb) / 2**20}
-    return json.loads(result) | figures
+    return json.loads(result) | figures | {"verb_seconds": float(verb_seconds)}
 
 
 def table(header: list[str], rows: Mapping[str, Any], digits: int = 2) -> None:

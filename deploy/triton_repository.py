@@ -24,7 +24,7 @@ def add(bundle: Bundle, folder: Path, engine: bool) -> None:
     )
     lines = [f'name: "{folder.name}"', f'platform: "{platform}"', "max_batch_size: 0"]
     for tensor, array in bundle.check().items():
-        side = "output" if tensor in bundle.tolerances else "input"
+        side = "output" if tensor in bundle.manifest["tolerances"] else "input"
         lines.append(
             f'{side} {{ name: "{tensor}" data_type: TYPE_FP32 dims: {list(array.shape)} }}'
         )

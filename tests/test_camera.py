@@ -167,6 +167,8 @@ def test_t7_a_huge_rate_shows_both_scores_and_keeps_the_starting_weights(tmp_pat
     assert result["kept"] == "start"
     assert result["after"]["middle"]["bad2"] > result["before"]["middle"]["bad2"]
     assert "starting weights are kept" in caplog.text
+    (tmp_path / "run/result.json").unlink()  # as a kill at the very end leaves it
+    assert nas3d.adapt(data, tmp_path / "run", learning_rate=30, **BRIEF) == result
     assert (tmp_path / "run" / WEIGHTS).read_bytes() == (SHIPPED_RUN / WEIGHTS).read_bytes()
     for name, run in (("kept", tmp_path / "run"), ("shipped", None)):
         nas3d.extract(tmp_path / name, run=run, arch="smallest", size="64x96")

@@ -39,10 +39,14 @@ def test_any_subnet_equals_its_path_and_its_graph_at_any_size(shipped, seed, siz
     shape, batch = {"size": size, "max_disparity": max_disparity}, check_batch(size, max_disparity)
     inputs = task.check_inputs(shape)
     subnet = task.graph(task.subnet(space, arch, [batch]), shape)
+    bound = task.graph(space.bind(arch), shape)
+    # A norm that serves each view in turn has no one batch's statistics: lend the calibrated ones.
+    for ours, theirs in zip(bound.modules(), subnet.modules(), strict=True):
+        ours._buffers.update(theirs._buffers)
     with torch.no_grad():
         path, extracted = (
             {name: t.numpy() for name, t in zip(task.outputs, net(*inputs.values()), strict=True)}
-            for net in (task.graph(space.bind(arch), shape), subnet)
+            for net in (bound, subnet)
         )
     model, feeds = (
         export_onnx(subnet, inputs, task.outputs),
@@ -83,12 +87,21 @@ def test_t6_infinite_labels_give_a_finite_loss_and_gradients(shipped):
 
 
 def test_scores_are_pulled_to_the_levels_around_the_truth_and_to_the_teacher():
-    truth, half = torch.full((1, 1, 4, 4), 2.5), torch.full((1, 1, 4, 4), 0.5)
-    teacher = Estimate(truth, half, torch.tensor([[[[0.0, 0, 0, 99]]]]), 2, 4)
+    truth, half = torch.full((1, 1, 4, 8), 2.5), torch.full((1, 1, 4, 8), 0.5)
+    teacher = Estimate(truth, half, torch.tensor([0.0, 0, 0, 99]).expand(1, 1, 2, 4), 2, 4)
     for given_teacher, target in ((None, [0, 0.75, 0.25, 0]), (teacher, [0, 0.375, 0.125, 0.5])):
-        scores = torch.zeros(1, 1, 1, 4, requires_grad=True)
+        scores = torch.zeros(1, 1, 2, 4, requires_grad=True)
         stereo_loss(Estimate(truth, half, scores, 2, 4), truth, given_teacher, 0.5).backward()
-        torch.testing.assert_close(0.25 - scores.grad.flatten(), torch.tensor(target))
+        torch.testing.assert_close(0.25 - 2 * scores.grad[0, 0, 1], torch.tensor(target))
+
+
+def test_what_the_right_camera_cannot_see_counts_less_except_for_confidence():
+    truth = torch.tensor([1.0, 1, 1, 1, 1, 1, 4, 4]).view(1, 1, 1, 8)  # the 4s hide columns 4 and 5
+    disparity, confidence = (x.requires_grad_() for x in (truth + 1, torch.full_like(truth, 0.5)))
+    stereo_loss(Estimate(disparity, confidence), truth).backward()
+    shares = disparity.grad.flatten() / disparity.grad.max()
+    torch.testing.assert_close(shares, torch.tensor([0.2, 1, 1, 1, 0.2, 0.2, 1, 1]))
+    assert len(confidence.grad.unique()) == 1
 
 
 def test_the_photometric_loss_is_least_at_the_true_disparity_whatever_the_exposure():

@@ -23,7 +23,6 @@ def cache_file(kind: str, setting: dict[str, Any], suffix: str) -> Path:
 
 def keep(path: Path, content: bytes) -> None:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, content)
     except OSError as error:
         log.warning("timings are not kept for next time (%s); set NAS3D_CACHE", error)

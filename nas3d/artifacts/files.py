@@ -30,6 +30,7 @@ _WHOLE = ".whole"
 def write_atomically(path: Path, content: bytes) -> None:
     """`path` holds either what it held before or all of `content`, whatever happens."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with draft.open("wb") as file:
             file.write(content)

@@ -15,6 +15,7 @@ CHECKPOINT = "checkpoint.safetensors"
 WEIGHTS = "supernet.safetensors"
 SAMPLES = "samples.safetensors"
 SCORES = "scores.json"
+VERDICT = "verdict.json"
 RESULT = "result.json"
 COHORT = "cohort"
 COSTS = "costs.json"
@@ -24,7 +25,19 @@ NETWORK = "network.safetensors"
 BUNDLE = "bundle"
 REPORT = "report.html"
 PREDICTIONS = "test_predictions.csv"
-FILES = (CHECKPOINT, WEIGHTS, SCORES, SAMPLES, COHORT, COSTS, SEARCH, BUNDLE, RESULT, RECORD)
+FILES = (
+    CHECKPOINT,
+    WEIGHTS,
+    SCORES,
+    SAMPLES,
+    VERDICT,
+    COHORT,
+    COSTS,
+    SEARCH,
+    BUNDLE,
+    RESULT,
+    RECORD,
+)
 
 
 @dataclass(frozen=True)

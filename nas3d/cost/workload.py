@@ -23,6 +23,7 @@ KINDS = (
     "conv_inputs",
     "conv_outputs",
     "resized",
+    "doubled",
     "moved",
     "searched",
     "elementwise",
@@ -110,6 +111,8 @@ def _work(name: str, args: Any, result: Tensor) -> dict[str, float]:
     if name in _MATRIX:
         macs = outputs * args[0].shape[-1]
         return {"macs": macs, "matrix_macs": macs, "operators": 1}
+    if name == "interpolate" and outputs == 4 * inputs and result.shape[1] % _LANES == 0:
+        return {"doubled": outputs, "operators": 1}
     kind = _KIND_BY_NAME.get(name, "elementwise")
     return {kind: outputs if kind in ("moved", "resized") else max(inputs, outputs), "operators": 1}
 

@@ -42,7 +42,7 @@ def render_scene(
     reach = max_disparity * rng.uniform(0.25, 1)
     far = reach * 0.6 * rng.random() ** 2
     tilt = rng.normal(0, 0.05, 2)
-    tilt *= min(1, far / (abs(tilt) @ (width / 2, height / 2) + 1e-6))
+    tilt *= min(1, far / float(abs(tilt) @ (width / 2, height / 2) + 1e-6))
     canvas.paint(_Plane(width / 2, height / 2, far, *tilt))
     for _ in range(rng.choice(3, p=(0.6, 0.3, 0.1))):
         slope = rng.uniform(0.03, 0.3) * rng.choice((-1, 1)) * min(1, 2.5 * reach / (0.3 * width))

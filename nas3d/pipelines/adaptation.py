@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from nas3d.artifacts.files import checksum, new_results, read_json, write_atomically, write_json
 from nas3d.artifacts.progress import progress
@@ -24,7 +25,7 @@ from nas3d.tasks.stereo_labels import Labeller
 from nas3d.tasks.task import spread
 from nas3d.train.config import SHIPPED_START, load_config
 from nas3d.train.finished import TrainedRun
-from nas3d.train.plan import pick_device, torch_threads
+from nas3d.train.plan import pick_device, pick_precision, torch_threads
 
 PAIRS, _INDEX = "pairs", "pairs.json"
 _LABELLING_SHARE = 0.25
@@ -63,7 +64,8 @@ def adapt(
 
     keys = {name: getattr(start.config, name) for name in ("space", "space_options")}
     keys |= {"pinned": start.config.pinned, "start": SHIPPED_START if run is None else str(run)}
-    keys |= {"data": source if with_truth else folder / PAIRS} | overrides
+    keys |= {"data": source, "photometric": 0} if with_truth else {"data": folder / PAIRS}
+    keys |= overrides
     config = load_config("adapt", keys)[0]
     camera = Camera(read_calibration(calib), resized, check=check)
     if with_truth:
@@ -76,8 +78,10 @@ def adapt(
         raise Nas3dError(f"{folder} holds another run: name a new folder")
     else:
         seconds = 60 * _LABELLING_SHARE * (config.minutes or 10)
-        with torch_threads(config.threads):
-            labeller = Labeller(start.task, start.space, pick_device(config))
+        device = pick_device(config)
+        brief = pick_precision(config, start.task, device) == "bf16"
+        with torch_threads(config.threads), torch.autocast(device.type, torch.bfloat16, brief):
+            labeller = Labeller(start.task, start.space, device)
             _label(pairs, folder / PAIRS, camera, labeller, seconds)
     result = run_search("adapt", folder, keys, started)
     return result | {"labels": "true" if with_truth else "model-labelled"}

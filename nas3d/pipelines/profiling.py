@@ -52,7 +52,6 @@ def profile(
         raise Nas3dError("name the profile's file, as in --out device.json")
     check_free(file.parent, [file.name], overwrite)
     made = _time_probes(folder, backend, threads)
-    file.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(file, made.to_bytes())
     times = [probe["median_ms"] for probe in made.probes]
     figures = {"probes": len(times), "fastest_ms": min(times), "slowest_ms": max(times)}

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from nas3d.artifacts.files import checksum
-from nas3d.artifacts.run import SHIPPED_RUN, WEIGHTS, Record, read_scores, write_scores
+from nas3d.artifacts.files import checksum, read_json, write_json
+from nas3d.artifacts.run import SHIPPED_RUN, VERDICT, WEIGHTS, Record, read_scores, write_scores
 from nas3d.errors import Nas3dError
 from nas3d.export.tensors import save_tensors
 from nas3d.search_spaces import check_space
@@ -85,7 +85,13 @@ def train_supernet(
     def finish() -> dict[str, Any]:
         result: dict[str, Any] = {"skipped_steps": trainer.skipped}
         if start is not None:
-            result |= _better_of(start, space, task, config)
+            # Putting the start back changes the run's samples, so the verdict must outlive a kill.
+            if not (run / VERDICT).exists():
+                write_json(run / VERDICT, _verdict(start, space, task, config), sealed=True)
+            result |= read_json(run / VERDICT, {"kept": str}, sealed=True)
+            if result["kept"] == "start":
+                space.supernet.load_state_dict(start.space.supernet.state_dict())
+                task.calibrate_as(start.task)
         save_tensors(run / WEIGHTS, space.supernet.state_dict())
         if start is not None and not plan["scored_subnets"]:
             write_scores(run, read_scores(start.folder))
@@ -96,8 +102,8 @@ def train_supernet(
     return finish
 
 
-def _better_of(start: TrainedRun, space: Space, task: Task, config: Config) -> dict[str, Any]:
-    """Compare three subnets before and after. If training did not help, `space` is put back."""
+def _verdict(start: TrainedRun, space: Space, task: Task, config: Config) -> dict[str, Any]:
+    """Compare three subnets before and after, and say whose weights to keep."""
     middle = {name: options[len(options) // 2] for name, options in space.choices.items()}
     archs = {"smallest": space.smallest(), "middle": middle, "largest": space.largest()}
     archs = {name: arch | pinned_choices(config, space) for name, arch in archs.items()}
@@ -117,6 +123,4 @@ def _better_of(start: TrainedRun, space: Space, task: Task, config: Config) -> d
             "weights are kept",
             *(task.objective, old, new),
         )
-        space.supernet.load_state_dict(start.space.supernet.state_dict())
-        task.calibrate_as(start.task)
     return {"before": before, "after": after, "kept": "trained" if new < old else "start"}

@@ -59,7 +59,6 @@ def report(
     )
     shown = [s for s in sections if s.text or s.tables or s.images]
     html = template.render(sections=shown, task=opened.manifest["task"], version=__version__)
-    page.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(page, html.encode())
     return {"out": str(page)}
 

@@ -85,6 +85,5 @@ class CtModel(Model):
             rows.append(row)
         if all("error" in row for row in rows):
             raise Nas3dError(rows[0]["error"])
-        out.parent.mkdir(parents=True, exist_ok=True)
         write_sheet(out, rows)
         return {"out": str(out), "rows": rows, "ran_on": asdict(self.target)}

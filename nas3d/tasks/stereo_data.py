@@ -22,6 +22,7 @@ from nas3d.tasks.task import Batch, spread
 
 _TRAINING, _VALIDATION, _CHECK, _HALVES = range(4)  # random streams, so no scene is in two
 _REAL_TEXTURES = 32
+_HARSH_EVERY = 4
 _KEPT_PIXELS = 1 << 24
 _REAL_VALIDATION_PAIRS = 24
 _REAL_VALIDATION_SIZE = (384, 768)
@@ -109,7 +110,12 @@ class StereoData:
         batches = []
         for index in range(0, options.validation_scenes or 4 * (not self.held_out), stride):
             rng = np.random.default_rng([self.seed, _VALIDATION, index])
-            pair = _scene(rng, options.validation_size, options.max_disparity)
+            pair = render_scene(
+                rng, built_in_textures(), options.validation_size, options.max_disparity
+            )
+            # Training's camera is worse than most. Seen through it alone, subnets of high
+            # resolution would rank far lower than they do on real pairs.
+            pair = photograph(rng, pair) if index % _HARSH_EVERY == _HARSH_EVERY - 1 else pair
             batches.append(as_batch([pair._replace(disparity=pair.scored)], options.max_disparity))
         for files in spread(self.held_out, _REAL_VALIDATION_PAIRS)[::stride]:
             pair = files.read()
@@ -121,14 +127,9 @@ class StereoData:
 
 def check_batch(size: Sequence[int], max_disparity: int) -> Batch:
     """A synthetic pair on which to compare and time a graph."""
-    pair = _scene(
-        np.random.default_rng([0, _CHECK]), (256, 512), min(max_disparity * 512 / size[1], 96)
-    )
+    rng, reach = np.random.default_rng([0, _CHECK]), min(max_disparity * 512 / size[1], 96)
+    pair = photograph(rng, render_scene(rng, built_in_textures(), (256, 512), reach))
     return as_batch([rescaled(pair, *size)], max_disparity)
-
-
-def _scene(rng: np.random.Generator, size: Sequence[int], max_disparity: float) -> Pair:
-    return photograph(rng, render_scene(rng, built_in_textures(), size, max_disparity))
 
 
 def _validation_window(pair: Pair) -> Pair:

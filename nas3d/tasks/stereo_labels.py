@@ -14,13 +14,14 @@ from nas3d.tasks.task import Task
 
 _MAX_DISPARITY = 192
 _WIDEST = 1400
-_RESOLUTIONS = (1.0, 1.5)
-_AGREEMENT_PX = 1.5
-_LEAST_CONFIDENCE = 0.6
+_RESOLUTIONS = (1.0, 1.25, 1.5)
 
 
 class Labeller:
-    """Looks at a pair in several ways, and keeps what they and both views agree on."""
+    """Looks at a pair at several resolutions, and takes each pixel's nearest guess.
+
+    On real pairs, most mistakes are too far: thin things get lost, and gloss shows what it mirrors.
+    """
 
     def __init__(self, task: Task, space: Space, device: torch.device) -> None:
         largest, options = space.largest(), space.choices.get("resolution", ())
@@ -29,26 +30,20 @@ class Labeller:
         self._networks = [task.subnet(space, arch).to(device) for arch in archs or [largest]]
 
     def __call__(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        """NaN where there is no label."""
+        """NaN where the right view confirms no guess."""
         height, width = left.shape[:2]
         scale = min(1, _WIDEST / width)
         left, right = (
             cv2.resize(view, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
             for view in (left, right)
         )
-        guesses = []
-        for network in self._networks:
-            found, confidence = self._match(network, left, right)
-            # Mirrored, the right view is a left one.
-            other = self._match(network, right[:, ::-1], left[:, ::-1])[0][:, ::-1]
-            sure = seen_from_both(found, other) & (confidence > _LEAST_CONFIDENCE)
-            guesses.append(np.where(sure, found, np.nan))
-        agreed = np.ptp(guesses, axis=0) < _AGREEMENT_PX
-        labels = np.where(agreed, np.mean(guesses, axis=0), np.nan) * (width / left.shape[1])
+        guesses = [self._match(network, left, right) for network in self._networks]
+        # Mirrored, the right view is a left one.
+        other = self._match(self._networks[0], right[:, ::-1], left[:, ::-1])[:, ::-1]
+        confirmed = np.any([seen_from_both(guess, other) for guess in guesses], axis=0)
+        labels = np.where(confirmed, np.max(guesses, axis=0), np.nan) * (width / left.shape[1])
         return cv2.resize(labels, (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
 
-    def _match(
-        self, network: torch.nn.Module, left: np.ndarray, right: np.ndarray
-    ) -> list[np.ndarray]:
+    def _match(self, network: torch.nn.Module, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         batch = as_batch([Pair(left, right, np.zeros(left.shape[:2]))], _MAX_DISPARITY)
-        return [x[0, 0].cpu().numpy() for x in self._task.apply(network, batch)[:2]]
+        return self._task.apply(network, batch).disparity[0, 0].float().cpu().numpy()

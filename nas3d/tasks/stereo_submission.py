@@ -28,7 +28,6 @@ def write_submission(model: StereoModel, data: Path, out: Path) -> int:
         for pair, (place, note) in progress("maps", len(places), items=places.items()):
             views, start = pair.views(), time.perf_counter()
             disparity, seconds = model(*views).disparity, time.perf_counter() - start
-            (draft / place).parent.mkdir(parents=True, exist_ok=True)
             write_disparity(
                 draft / place, disparity if note else disparity.clip(0, _LARGEST_PNG_PX)
             )

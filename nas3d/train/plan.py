@@ -43,6 +43,16 @@ def pick_device(config: Config) -> torch.device:
     return torch.device("cuda" if use_cuda else "cpu")
 
 
+def pick_precision(config: Config, task: Task, device: torch.device) -> str:
+    if config.precision != "auto":
+        return config.precision
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = task.bf16_on_cpu and torch.cpu._is_avx512_bf16_supported()
+    return "bf16" if native else "fp32"
+
+
 @contextmanager
 def torch_threads(count: int | None) -> Iterator[None]:
     previous = torch.get_num_threads()
@@ -55,9 +65,6 @@ def torch_threads(count: int | None) -> Iterator[None]:
 
 def size_step(config: Config, task: Task, device: torch.device, ranks: int) -> dict[str, Any]:
     """The run's `precision`, its `shards`, and the task's `options` that had to be lightened."""
-    precision = config.precision
-    if precision == "auto":
-        precision = "bf16" if _has_bf16(task, device) else "fp32"
     shards, changes = config.shards or ranks, dict[str, Any]()
     if config.lighten == "yes" and config.epochs is None and task.lighter():
         seconds = 60 * config.minutes * _LIGHT_SHARE if config.minutes else _LIGHT_SECONDS
@@ -78,7 +85,7 @@ def size_step(config: Config, task: Task, device: torch.device, ranks: int) -> d
         if changes or shards != (config.shards or ranks):
             said = ", ".join(f"{key}={value}" for key, value in changes.items())
             log.info("each step is lightened: shards=%d, %s", shards, said)
-    return {"precision": precision, "shards": shards, "options": changes}
+    return {"precision": pick_precision(config, task, device), "shards": shards, "options": changes}
 
 
 def count_steps(
@@ -121,12 +128,6 @@ def count_steps(
             f"take {needed:.1f} minutes here"
         )
     return {"steps": steps, "scored_subnets": scored}
-
-
-def _has_bf16(task: Task, device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return task.bf16_on_cpu and torch.cpu._is_avx512_bf16_supported()
 
 
 def _rehearse(
