@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from nas3d.space import Conv, Width, conv_norm
 
 _IMAGENET = ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
-_TILE = 32  # left columns per matrix product
+_TILES = (32, 24, 40, 16)  # left columns per matrix product, the fastest first
 
 
 class Estimate(NamedTuple):
@@ -122,8 +122,8 @@ def correlate(left: Tensor, rights: list[Tensor], levels: int) -> Tensor:
     """
     batch, height, width, channels = sizes(left)
     phases = len(rights)
-    tiles = math.ceil(width / _TILE)
-    tile = math.ceil(width / tiles)
+    tile = min(_TILES, key=lambda tile: width % tile > 0)
+    tiles = math.ceil(width / tile)
     if tiles * tile > width:
         left = F.pad(left, (0, 0, 0, tiles * tile - width))
     slant = phases * (tile - 1)
