@@ -14,7 +14,7 @@ from typing import Any
 
 import cv2
 import numpy as np
-from common import SCORED_SIZE, command, errors, extracted, matcher, run_parts, table
+from common import SCORED_SIZE, command, errors, extracted, matcher, run_parts, stereo_sets, table
 from matplotlib.figure import Figure
 
 import nas3d
@@ -22,6 +22,7 @@ from nas3d.datasets.bundled import motorcycle
 from nas3d.runtime.backends import local_target, open_runner
 from nas3d.runtime.sgbm import Sgbm
 from nas3d.runtime.timing import time_in_turn
+from nas3d.tasks.stereo_evaluation import score_pairs
 
 SUBNETS = {
     "100ms": "--latency=100ms",  # first, so it pays for profiling the device
@@ -29,6 +30,10 @@ SUBNETS = {
     **{budget: f"--latency={budget}" for budget in ("15ms", "33ms", "70ms", "220ms")},
     "largest": "--arch=largest",
 }
+SIZES = (  # height, width, maximum disparity and threads
+    (240, 320, 192, 1), (240, 320, 64, 1), (720, 1280, 192, 1), (1080, 1920, 192, 1),
+    (384, 768, 192, 2),
+)  # fmt: skip
 PLOT = Path(__file__).parent.parent / "docs/frontier.svg"
 
 
@@ -68,15 +73,19 @@ def frontier(folder: Path) -> None:
         1,
     )
 
-    bad = {"SGBM": errors(Sgbm())}
+    matchers: dict[str, Any] = {"SGBM": Sgbm()}
     for name in sorted(SUBNETS, key=lambda name: times[name].median_ms):
         large = extracted(
             folder / f"{name}-fp32", arch=folder / name / "arch.json", size=SCORED_SIZE
         )
-        bad[name] = errors(matcher(large))
+        matchers[name] = matcher(large)
+    bad = {name: errors(match) for name, match in matchers.items()}
+    d1 = {
+        name: score_pairs(match, stereo_sets()["KITTI"])["d1"] for name, match in matchers.items()
+    }
     shares = {name: np.mean(row / bad["SGBM"]) for name, row in bad.items()}
-    header = ["Bad-2 %", "Middlebury", "MiddEval3", "KITTI", "Mean share of SGBM's"]
-    table(header, {name: [*row, shares[name]] for name, row in bad.items()})
+    header = ["Bad-2 %", "Middlebury", "MiddEval3", "KITTI", "Mean share of SGBM's", "KITTI D1"]
+    table(header, {name: [*row, shares[name], d1[name]] for name, row in bad.items()})
 
     axes = Figure((6, 3.4), layout="constrained").subplots()
     sgbm, *ours = [(times[name].median_ms, share) for name, share in shares.items()]
@@ -94,16 +103,17 @@ def frontier(folder: Path) -> None:
 
 def sizes(folder: Path) -> None:
     rows = {}
-    for height, width, threads in ((240, 320, 1), (720, 1280, 1), (1080, 1920, 1), (384, 768, 2)):
+    for height, width, reach, threads in SIZES:
         cv2.setNumThreads(threads)
         size, views = f"{height}x{width}", views_and_feeds(height, width)[0]
-        bundle = extracted(folder / f"33ms-{size}", arch=folder / "33ms/arch.json", size=size)
+        options = {"arch": folder / "33ms/arch.json", "size": size, "max_disparity": reach}
+        bundle = extracted(folder / f"33ms-{size}-{reach}", **options)
         calls: dict[str, Any] = {
             "ours": partial(nas3d.load(bundle, "cpu", threads), *views),
-            "SGBM": partial(Sgbm().matcher.compute, *views),
+            "SGBM": partial(Sgbm(reach).matcher.compute, *views),
         }
         ours, sgbm = (timing.median_ms for timing in time_in_turn(calls, 20, 4).values())
-        rows[f"{size}, threads: {threads}"] = [ours, sgbm, sgbm / ours]
+        rows[f"{size}, {reach} px, threads: {threads}"] = [ours, sgbm, sgbm / ours]
     table(["The 33ms network, from Python", "ms", "SGBM's ms", "Speed, SGBM = 1"], rows)
 
 
