@@ -89,10 +89,8 @@ def gaps(_: Path) -> None:
     """The front, by the two models, over the subnets that searches at many budgets find."""
     (space, error, ms), rng = shipped(), np.random.default_rng(0)
     found: list[Arch] = [space.smallest(), space.largest()]
-    population = found[:1]
-    for budget in np.geomspace(1.1 * ms(found[0]), ms(found[1]), 30):
-        population = evolve(space, error, within(budget), rng, population, 200)
-        found += population
+    for budget in np.geomspace(1.1 * ms(found[0]), ms(found[1]), 40):
+        found += evolve(space, error, within(budget), rng, trials=1200)
     points = np.array(sorted({(ms(arch), error(arch)) for arch in found}))
     front = points[points[:, 1] == np.minimum.accumulate(points[:, 1]), 0]
     row = [len(front), front[0], front[-1], 100 * (np.max(front[1:] / front[:-1]) - 1)]

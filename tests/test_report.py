@@ -101,6 +101,18 @@ def test_a_stereo_run_and_a_bundle_show_their_samples(bundle, tmp_path):
     assert all(part in text for part in ("Validation pair 1", "Confidence", "The frontier"))
     nas3d.report(bundle, tmp_path / "bundle.html")
     assert "Motorcycle" in (tmp_path / "bundle.html").read_text()
+    assert "scale32" in (tmp_path / "bundle.html").read_text()
     with pytest.raises(Nas3dError, match="neither a run nor a bundle"):
         nas3d.report(tmp_path, tmp_path / "none.html")
     assert in_browser(tmp_path / "run/report.html", tmp_path) == ["broken 0", "bold 0", "false"]
+
+
+def test_an_adapted_run_shows_its_verdict_and_a_network_hides_unused_choices(tmp_path):
+    keys = TINY | {"start": "shipped", "scored_subnets": None, "report": "yes"}
+    nas3d.search("stereo", tmp_path / "run", **keys)
+    text = (tmp_path / "run/report.html").read_text()
+    assert "Held-out bad2" in text and "scores are the starting run" in text
+    nas3d.extract(tmp_path / "model", arch="smallest", size="64x96")
+    nas3d.report(tmp_path / "model", tmp_path / "page.html")
+    text = (tmp_path / "page.html").read_text()
+    assert "scale16" in text and "scale32" not in text

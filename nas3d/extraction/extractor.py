@@ -153,6 +153,7 @@ def write_subnet(
         "task": task.name,
         "nas3d": __version__,
         "space": subnets.space.identity,
+        "unused": sorted(exported.arch.keys() - subnets.space.active(exported.arch)),
         "preprocessing": subnets.shape,
         **task.description(subnets.space),
         "macs": int(cost["macs"]),

@@ -39,7 +39,8 @@ def overview(bundle: Bundle, title: str) -> Section:
     stages: dict[str, dict[str, Any]] = {}
     for name, option in read_json(bundle.folder / ARCH, {"arch": dict})["arch"].items():
         stage, _, choice = name.partition(".")
-        stages.setdefault(stage if choice else "whole network", {})[choice or stage] = option
+        if name not in manifest.get("unused", ()):
+            stages.setdefault(stage if choice else "whole network", {})[choice or stage] = option
     return Section(title, tables=[rows], stages=stages)
 
 
@@ -55,7 +56,9 @@ def time_by_part(bundle: Bundle) -> Section:
         events = json.loads(Path(session.end_profiling()).read_bytes())
     nodes = [event for event in events if event["cat"] == "Node"]
     parts, operators = Counter[str](), Counter[str]()
-    for event in nodes[len(nodes) // _PROFILED_RUNS :]:  # the first run also allocates
+    count = len(nodes) // _PROFILED_RUNS
+    # Each node's fastest run, as the first two also allocate.
+    for event in (min(nodes[n::count], key=lambda event: event["dur"]) for n in range(count)):
         path = re.sub(r"^(float32/)?/(network/)*", "", event["name"]).split("/")
         numbered = len(path) > 2 and path[1].startswith(f"{path[0]}.")  # as in stages/stages.0
         parts[path[numbered] if len(path) > 1 else "between parts"] += event["dur"]
@@ -64,5 +67,5 @@ def time_by_part(bundle: Bundle) -> Section:
     for caption, spent in (("By part of the network", parts), ("By operator", operators)):
         names, microseconds = zip(*spent.most_common(_SHOWN_PARTS)[::-1], strict=True)
         with section.chart(caption, "ms", "") as axes:
-            axes.barh(names, [total / 1e3 / (_PROFILED_RUNS - 1) for total in microseconds])
+            axes.barh(names, [total / 1e3 for total in microseconds])
     return section

@@ -25,6 +25,9 @@ def samples(model: StereoModel, task: Task | None) -> list[Section]:
         pairs[f"Validation pair {index + 1}"] = Pair(left, right, truth[0])
     sections = []
     for title, pair in pairs.items():
+        if pair.left.shape[1] <= model.size[1]:  # better cut than scaled down
+            top = max(0, len(pair.left) - model.size[0]) // 2
+            pair = Pair(*(image[top : top + model.size[0]] for image in pair[:3]))
         found = model(pair.left, pair.right)
         figures = disparity_errors(found.disparity, pair.disparity)
         section = Section(title, "EPE {epe:.2f} px, bad-2 {bad2:.1f}%.".format(**figures))

@@ -5,10 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 
 import numpy as np
+from scipy.ndimage import uniform_filter1d
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from nas3d.artifacts.files import read_json
-from nas3d.artifacts.run import RESULT, RETRAINED, SEARCH, read_scores
+from nas3d.artifacts.run import RESULT, RETRAINED, SEARCH, VERDICT, read_scores
 from nas3d.extraction.subnets import Subnets
 from nas3d.reports.figures import Section
 from nas3d.space import Arch
@@ -30,6 +31,8 @@ def frontier(run: TrainedRun, chosen: Arch) -> Section:
     )
     best = points[points[:, 1] <= np.minimum.accumulate(points[:, 1])]
     text = "Candidates are trained only briefly, and the winner in full." if results else ""
+    if not results and not run.record.plan["scored_subnets"]:
+        text = "These scores are the starting run's, on its validation data."
     section = Section("The frontier", text)
     with section.chart(f"{len(points)} networks", "GMAC", f"validation {objective}", "x") as axes:
         axes.scatter(*points.T, s=12, color="0.6")
@@ -40,9 +43,20 @@ def frontier(run: TrainedRun, chosen: Arch) -> Section:
 
 def curves(run: TrainedRun) -> Section:
     section, folders = Section("Training"), [run.folder, *sorted(run.folder.glob(f"{RETRAINED}*"))]
+    if (run.folder / VERDICT).exists():
+        verdict, figure = read_json(run.folder / VERDICT, {"kept": str}), run.task.objective
+        kept = "trained" if verdict["kept"] == "trained" else "starting"
+        section.text = f"It started from another run. The {kept} weights are kept."
+        rows = [
+            [name, *(f"{verdict[side][name][figure]:.3g}" for side in ("before", "after"))]
+            for name in verdict["before"]
+        ]
+        section.tables.append([[f"Held-out {figure}", "Before", "After"], *rows])
     for logged in filter(None, map(_logged, folders)):
         with section.chart("Training loss", "step", "loss") as axes:
-            axes.plot(*logged["train/loss"], linewidth=0.8)
+            steps, losses = logged["train/loss"]
+            axes.plot(steps, losses, linewidth=0.5, color="0.8")
+            axes.plot(steps, uniform_filter1d(losses, 1 + len(losses) // 20), label="running mean")
         prefix = f"validation/{run.task.objective}/"
         with section.chart("Validation", "step", run.task.objective) as axes:
             for name in (name for name in logged if name.startswith(prefix)):
