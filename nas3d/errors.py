@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-MAX_PIXELS = 1 << 26  # of one image
 INSTALL_TRAIN = "pip install '.[train]'"
 ASK_DOCTOR = "`nas3d doctor` gives the command for this machine"
 TRAIN_EXTRA = {"torch", "jinja2", "matplotlib", "onnx", "safetensors", "skimage", "tensorboard"}

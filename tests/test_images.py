@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nas3d import Nas3dError
+from nas3d.runtime import images
 from nas3d.runtime.images import as_views, read_disparity, read_views, write_disparity
 from nas3d.runtime.stereo_metrics import disparity_errors
 
@@ -83,3 +84,15 @@ def test_errors_count_known_pixels_only():
     figures = disparity_errors(np.array([10, 11.5, 104, 106, 0]), truth)
     assert figures == {"epe": 11.5 / 4, "bad1": 75, "bad2": 50, "d1": 25}
     assert disparity_errors(np.full(5, np.nan), truth)["bad2"] == 100
+
+
+@pytest.mark.parametrize("suffix", sorted(images.IMAGE_SUFFIXES))
+def test_an_image_past_the_limit_is_refused_before_it_is_decoded(tmp_path, monkeypatch, suffix):
+    path = tmp_path / f"view{suffix}"
+    cv2.imwrite(str(path), np.zeros((40, 50, 1 if suffix == ".pgm" else 3), np.uint8))
+    monkeypatch.setattr(images, "MAX_PIXELS", 40 * 50)
+    assert images.decode(path).shape[:2] == (40, 50)
+    monkeypatch.setattr(images, "MAX_PIXELS", 40 * 50 - 1)
+    monkeypatch.delattr(cv2, "imdecode")
+    with pytest.raises(Nas3dError, match=r"view.*1,999 pixels"):
+        images.decode(path)

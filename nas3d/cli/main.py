@@ -1,7 +1,6 @@
 """The commands. Each parses its arguments and calls one verb, which it imports only then."""
 
 import logging
-import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -29,7 +28,7 @@ from nas3d.cli.options import (
     option,
     show,
 )
-from nas3d.errors import MAX_PIXELS, Nas3dError
+from nas3d.errors import Nas3dError
 
 Settings = Annotated[list[str] | None, typer.Argument(help="key=value, over the config's.")]
 
@@ -281,8 +280,6 @@ def cam(
 
 def main(command: str | None = None) -> None:
     """Run the command line, or the one `command` that a script in tools/ stands for."""
-    # OpenCV reads this when it is first imported, and then refuses by an image's header alone.
-    os.environ["OPENCV_IO_MAX_IMAGE_PIXELS"] = str(MAX_PIXELS)
     log = logging.getLogger("nas3d")
     log.handlers = [logging.StreamHandler()]
     log.setLevel(logging.INFO if speaks() else logging.ERROR)

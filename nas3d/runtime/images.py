@@ -7,11 +7,13 @@ import re
 from pathlib import Path
 
 import cv2
+import imagesize
 import numpy as np
 
 from nas3d.artifacts.files import write_atomically
-from nas3d.errors import MAX_PIXELS, Nas3dError
+from nas3d.errors import Nas3dError
 
+MAX_PIXELS = 1 << 26
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".ppm", ".pgm", ".bmp", ".tif", ".tiff", ".webp"}
 KITTI_SCALE = 256
 SINTEL = -1  # in place of a scale: the three colours are the digits of one number
@@ -24,21 +26,15 @@ cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)  # failures ra
 
 def decode(path: Path) -> np.ndarray:
     """An image file's pixels as stored: (H, W), or (H, W, 3) in RGB order."""
-    too_large = f"{path} is larger than an image may be ({MAX_PIXELS:,} pixels)"
-    if path.stat().st_size > 16 * MAX_PIXELS:
-        raise Nas3dError(too_large)
+    if path.stat().st_size > 16 * MAX_PIXELS or math.prod(imagesize.get(path)) > MAX_PIXELS:
+        raise Nas3dError(f"{path} is larger than an image may be ({MAX_PIXELS:,} pixels)")
     content = np.frombuffer(path.read_bytes(), np.uint8)
-    flags = cv2.IMREAD_ANYDEPTH | cv2.IMREAD_ANYCOLOR
     try:
-        pixels = cv2.imdecode(content, flags)
-    except cv2.error as error:
-        if "CV_IO_MAX" in str(error):
-            raise Nas3dError(too_large) from error
+        pixels = cv2.imdecode(content, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_ANYCOLOR)
+    except cv2.error:
         pixels = None
     if pixels is None:
         raise Nas3dError(f"{path} cannot be read: it is not an image, or it is cut short")
-    if pixels.shape[0] * pixels.shape[1] > MAX_PIXELS:
-        raise Nas3dError(too_large)
     return pixels if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
 
 
