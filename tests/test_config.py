@@ -2,7 +2,7 @@ import pytest
 
 from nas3d import Nas3dError
 from nas3d.artifacts.config import parse_overrides
-from nas3d.train.config import load_config
+from nas3d.train.config import fresh_space, load_config
 
 
 def load(tmp_path, text, *words):
@@ -22,6 +22,11 @@ def test_values_as_people_type_them(tmp_path):
         10,
     )
     assert (task.options.crop, task.options.validation_size) == ((128, 256), (64, 96))
+
+
+def test_names_in_another_letter_case_are_the_same_names(tmp_path):
+    config, task = load(tmp_path, "steps: 1\ntask: Stereo\nspace: Elastic_Stereo")
+    assert (config.task, fresh_space(config, task).name) == ("stereo", "elastic_stereo")
 
 
 def test_a_length_on_the_command_line_replaces_the_files(tmp_path):
@@ -45,6 +50,7 @@ def test_paths_start_at_the_file_that_names_them(tmp_path, monkeypatch):
         ("steps: 1\nreal_share: 2", "from 0 to 1"),
         ("steps: 1\ncrop: 160", "2 numbers"),
         ("steps: 1\ndevice: tpu", "one of auto, cpu, cuda"),
+        ("steps: 1\ntask: mri", "'task' must be one of stereo, ct"),
         ("steps: 1\nsteps: 2", "'steps' is set twice"),
         ("steps: 1\nminutes: 1", "either 'steps' or 'minutes'"),
         ("- steps", "'key: value' lines"),

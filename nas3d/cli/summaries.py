@@ -158,10 +158,9 @@ def evaluate(result: Result) -> str:
     if result["task"] == "ct":
         lines, unusable = _classification(result), len(result["left_out"])
     else:
-        title = (
-            f"Means over {result['pairs']} pairs. Occluded pixels are known, and not counted, "
-            f"in {result['pairs_without_occluded_pixels']}."
-        )
+        title = f"Means over {result['pairs']} pairs, on pixels that have a true disparity"
+        if masked := result["pairs_without_occluded_pixels"]:
+            title += f", less the occluded ones that {masked} of them mark"
         lines, unusable = [title, *_table(result)], result["left_out_without_truth"]
     left_out = f"Left out: {result['left_out_as_seen']} that the model saw, {unusable} unusable"
     return "\n".join([*lines, left_out, f"Run on {_target(result['ran_on'])}", *_synthetic(result)])

@@ -52,7 +52,11 @@ def cohort(
         report_left_out(listing.left_out)
         classes = ordered_classes({scan.entry.label for scan in scans})
         if len(classes) < 2:
-            raise Nas3dError(f"{data} has usable scans of {len(classes)} classes, and needs two")
+            found = f"only those of '{classes[0]}'" if classes else "none"
+            raise Nas3dError(
+                f"{data} needs usable scans of two classes, and has {found}. "
+                "Labels come from a sheet, or from folders such as CLASS/PATIENT/SCAN"
+            )
         rows = [
             asdict(scan.entry)
             | {"split": split, "fold": fold, "hash": scan.content_hash, "notes": scan.notes}

@@ -35,7 +35,8 @@ SHIPPED: dict[str, Callable[..., nn.Module]] = {
 
 def load_space(reference: str, arguments: Mapping[str, Any], seed: int = 0) -> Space:
     """The space with fresh weights, built with its task's `arguments`."""
-    name, make = (reference, SHIPPED[reference]) if reference in SHIPPED else _from_file(reference)
+    name = reference.lower()
+    name, make = (name, SHIPPED[name]) if name in SHIPPED else _from_file(reference)
     try:
         inspect.signature(make).bind(**arguments)
     except TypeError as error:

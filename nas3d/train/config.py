@@ -20,7 +20,7 @@ from nas3d.artifacts.config import (
 from nas3d.errors import Nas3dError
 from nas3d.search_spaces import load_space
 from nas3d.space import Option, Space
-from nas3d.tasks.registry import task_named
+from nas3d.tasks.registry import TaskName, task_named
 from nas3d.tasks.task import Task
 from nas3d.train.schedule import Decay, Phase
 
@@ -32,7 +32,7 @@ _LOCAL = ("data", "labels", "start", "teacher", "device", "threads", "workers", 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    task: str = "stereo"
+    task: TaskName = "stereo"
     space: str = "elastic_stereo"
     space_options: dict[str, str] = field(default_factory=dict)
     strategy: Literal["elastic", "shrinking", "gumbel", "random"] = "elastic"
