@@ -128,6 +128,19 @@ def test_sheets_as_people_save_them(tmp_path, text):
     assert found == [("007", f"{tmp_path}/a/x.nii", "covid"), ("8", f"{tmp_path}/y.nii", "covid")]
 
 
+def test_a_merged_cell_counts_in_each_of_its_rows(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["Title"], ["patient", "path", "label"], ["007", "x", "covid"], [None, "y"]):
+        book.active.append(row)
+    book.active.append([None, "z", "covid"])
+    for cells in ("A1:C1", "A3:A4", "C3:C4", "F3:F9"):
+        book.active.merge_cells(cells)
+    book.save(tmp_path / "l.xlsx")
+    listing = list_scans(tmp_path, tmp_path / "l.xlsx")
+    assert [(e.patient, e.label) for e in listing.entries] == [("007", "covid")] * 2
+    assert "no patient" in str(listing.left_out)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

@@ -30,10 +30,7 @@ def readings(path: Path) -> Iterator[list[list[str]]]:
         if path.suffix.lower() in WORKBOOK_SUFFIXES:
             if zipfile.is_zipfile(path):
                 _check_unpacked(path)
-            book = CalamineWorkbook.from_path(path)
-            for name in book.sheet_names:
-                rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-                yield [[_text(cell) for cell in row] for row in rows]
+            yield from _pages(path)
         else:
             text = path.read_text("utf-8-sig")
             for separator in ",;\t|":
@@ -43,6 +40,20 @@ def readings(path: Path) -> Iterator[list[list[str]]]:
         raise Nas3dError(f"{path} is not UTF-8: save it as 'CSV UTF-8' or as a workbook") from error
     except (CalamineError, csv.Error, zipfile.BadZipFile, zlib.error) as error:
         raise Nas3dError(f"{path} cannot be read as a sheet: {error}") from error
+
+
+def _pages(path: Path) -> Iterator[list[list[str]]]:
+    """A merged cell, such as a patient's beside their scans, stands in each of its rows."""
+    book = CalamineWorkbook.from_path(path)
+    for page in map(book.get_sheet_by_name, book.sheet_names):
+        rows = [[_text(cell) for cell in row] for row in page.to_python(skip_empty_area=False)]
+        for (top, column), (bottom, _) in page.merged_cell_ranges or ():
+            for number in range(top + 1, min(bottom + 1, len(rows))):
+                row, above = rows[number], rows[number - 1]
+                if column >= len(row) or row[column] or not above[column]:
+                    break
+                row[column] = above[column]
+        yield rows
 
 
 def _check_unpacked(path: Path) -> None:

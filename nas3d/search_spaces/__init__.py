@@ -35,8 +35,7 @@ SHIPPED: dict[str, Callable[..., nn.Module]] = {
 
 def load_space(reference: str, arguments: Mapping[str, Any], seed: int = 0) -> Space:
     """The space with fresh weights, built with its task's `arguments`."""
-    name = reference.lower()
-    name, make = (name, SHIPPED[name]) if name in SHIPPED else _from_file(reference)
+    name, make = (reference, SHIPPED[reference]) if reference in SHIPPED else _from_file(reference)
     try:
         inspect.signature(make).bind(**arguments)
     except TypeError as error:

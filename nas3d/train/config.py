@@ -136,6 +136,6 @@ def _anchored(values: Mapping[str, Any], folder: Path, source: str) -> dict[str,
     if "weights" in given.space_options:
         weights = absolute(given.space_options["weights"])
         anchored["space_options"] = given.space_options | {"weights": weights}
-    if ".py:" in given.space:
-        anchored["space"] = absolute(given.space)
+    if "space" in values:
+        anchored["space"] = absolute(given.space) if ".py:" in given.space else given.space.lower()
     return anchored
