@@ -14,6 +14,7 @@ from nas3d.cost.workload import WorkCounter
 from nas3d.export.onnx_graph import export_onnx
 from nas3d.runtime.backends import local_target, open_runner
 from nas3d.space import Cat, Choice, Conv, Norm, OneOf, Prefix, Repeat, Space, conv_norm
+from nas3d.space.binding import Binding
 
 
 class Everything(nn.Module):
@@ -143,6 +144,14 @@ def test_t3_a_wrong_value_names_the_field_and_its_options():
 def test_mistakes_in_a_space_are_refused_as_it_is_built(make, message):
     with pytest.raises(Nas3dError, match=message):
         make()
+
+
+def test_active_choices_do_not_depend_on_earlier_questions():
+    (space, _), rng = make_space(2), np.random.default_rng(0)
+    for arch in (space.sample(rng) for _ in range(60)):
+        binding = Binding(arch)
+        binding(space.supernet)
+        assert space.active(arch) == binding.used
 
 
 def test_choices_inside_skipped_blocks_are_inactive():

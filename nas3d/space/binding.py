@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from nas3d.space.values import Arch, Choice, Option, Width, resolve
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
+# By module, then by the names of the choices that it read, then by their options.
+Traced = dict[nn.Module, dict[tuple[str, ...], dict[tuple[Option, ...], nn.Module]]]
 
 
 class Layer(nn.Module):
@@ -47,8 +49,7 @@ class Binding(Mapping[str, Option]):
 
     def __call__(self, module: nn.Module) -> nn.Module:
         if module not in self._bound:
-            bound = module.bind(self) if isinstance(module, Layer) else self._copy(module)
-            self._bound[module] = bound
+            self._bound[module] = self._twin(module)
         return self._bound[module]
 
     def gates(self, choice: Choice) -> Tensor | None:
@@ -59,11 +60,36 @@ class Binding(Mapping[str, Option]):
         """In a relaxation, the weight of `size` exceeding each of 0 to `count` - 1."""
         return None
 
-    def _copy(self, module: nn.Module) -> nn.Module:
+    def _twin(self, module: nn.Module) -> nn.Module:
+        if isinstance(module, Layer):
+            return module.bind(self)
         twin = _shell(module)
         vars(twin).update({name: resolve(item, self) for name, item in vars(twin).items()})
         for name, child in module._modules.items():
             twin._modules[name] = None if child is None else self(child)
+        return twin
+
+
+class Tracer(Binding):
+    """Only finds the choices that are `used`. It keeps the parts that few choices decide."""
+
+    _FEW = 8
+
+    def __init__(self, arch: Arch, known: Traced) -> None:
+        super().__init__(arch)
+        self._known = known
+
+    def __call__(self, module: nn.Module) -> nn.Module:
+        known = self._known.setdefault(module, {})
+        for names, twins in known.items():
+            if (options := tuple(self._arch[name] for name in names)) in twins:
+                self.used.update(zip(names, options, strict=True))
+                return twins[options]
+        outer, self.used = self.used, {}
+        twin = self._twin(module)
+        if len(self.used) <= self._FEW:
+            known.setdefault(tuple(self.used), {})[tuple(self.used.values())] = twin
+        self.used |= outer
         return twin
 
 

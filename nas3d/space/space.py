@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from nas3d.errors import Nas3dError
-from nas3d.space.binding import Binding, Layer
+from nas3d.space.binding import Binding, Layer, Traced, Tracer
 from nas3d.space.relaxation import Relaxation
 from nas3d.space.values import Arch, Option, choices_in
 
@@ -27,6 +27,7 @@ class Space:
         self.supernet = supernet
         self.name = name or type(supernet).__name__
         self.choices: dict[str, tuple[Option, ...]] = {}
+        self._traced: Traced = {}
         rigid: set[str] = set()
         for module in supernet.modules():
             soft = module.blends if isinstance(module, Layer) else ()
@@ -96,7 +97,7 @@ class Space:
 
     def active(self, arch: Arch) -> dict[str, Option]:
         """`arch` without the choices that have no effect, such as a skipped block's kernel."""
-        binding = Binding(self.check(arch))
+        binding = Tracer(self.check(arch), self._traced)
         with torch.no_grad():
             binding(self.supernet)
         return {name: binding.used[name] for name in self.choices if name in binding.used}
