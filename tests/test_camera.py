@@ -13,6 +13,7 @@ import nas3d
 from nas3d import Nas3dError
 from nas3d.artifacts.run import SHIPPED_RUN, WEIGHTS
 from nas3d.datasets.stereo_layouts import find_pairs
+from nas3d.export.tensors import load_tensors
 from nas3d.runtime.camera import frames
 from nas3d.runtime.camera.check import check_views
 from nas3d.runtime.images import read_disparity
@@ -188,6 +189,19 @@ def test_adapt_learns_what_truth_teaches_and_never_tests_on_it(tmp_path):
     )
     with pytest.raises(Nas3dError, match="trained or chosen on all"):
         nas3d.evaluate(tmp_path / "model", data)
+
+
+def test_the_start_keeps_its_share_of_the_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr("nas3d.pipelines.supernet._verdict", lambda *_: {"kept": "trained"})
+    data = plain_folder(tmp_path / "pairs", 4)
+    for share in ("0", "0.25"):
+        nas3d.adapt(data, tmp_path / share, **BRIEF, start_share=share)
+    start, trained, mixed = (
+        load_tensors(run / WEIGHTS)["refinement.head.weight"]
+        for run in (SHIPPED_RUN, tmp_path / "0", tmp_path / "0.25")
+    )
+    assert not trained.equal(start)
+    np.testing.assert_allclose(mixed - start, 0.75 * (trained - start), atol=1e-6)
 
 
 def test_adapt_labels_pairs_itself_resumes_and_refuses_swapped_ones(tmp_path):

@@ -85,6 +85,9 @@ def train_supernet(
     def finish() -> dict[str, Any]:
         result: dict[str, Any] = {"skipped_steps": trainer.skipped}
         if start is not None:
+            weights = (each.supernet.parameters() for each in (space, start.space))
+            for trained, old in zip(*weights, strict=True):
+                trained.data.lerp_(old.data.to(trained.device), config.start_share)
             # Putting the start back changes the run's samples, so the verdict must outlive a kill.
             if not (run / VERDICT).exists():
                 write_json(run / VERDICT, _verdict(start, space, task, config), sealed=True)

@@ -42,6 +42,7 @@ class Config:
     minutes: float | None = at_least(0.01, default=None)
     epochs: float | None = at_least(1e-3, default=None)
     start: str | None = None
+    start_share: float = between(0, 1, default=0.0)
     teacher: str | None = None
 
     phases: tuple[Phase, ...] = ()
