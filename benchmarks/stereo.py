@@ -8,6 +8,7 @@ draws docs/frontier.svg.
 """
 
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -80,12 +81,13 @@ def frontier(folder: Path) -> None:
         )
         matchers[name] = matcher(large)
     bad = {name: errors(match) for name, match in matchers.items()}
-    d1 = {
-        name: score_pairs(match, stereo_sets()["KITTI"])["d1"] for name, match in matchers.items()
-    }
     shares = {name: np.mean(row / bad["SGBM"]) for name, row in bad.items()}
-    header = ["Bad-2 %", "Middlebury", "MiddEval3", "KITTI", "Mean share of SGBM's", "KITTI D1"]
-    table(header, {name: [*row, shares[name], d1[name]] for name, row in bad.items()})
+    sets, rows = stereo_sets(), {}
+    unmasked = [replace(pair, mask=None, right_truth=None) for pair in sets["Middlebury"]]
+    for name, match in matchers.items():
+        more = score_pairs(match, unmasked)["bad2"], score_pairs(match, sets["KITTI"])["d1"]
+        rows[name] = [*bad[name], shares[name], *more]
+    table(["Bad-2 %", *sets, "Share of SGBM's", "Middlebury with occluded", "KITTI D1"], rows)
 
     axes = Figure((6, 3.4), layout="constrained").subplots()
     sgbm, *ours = [(times[name].median_ms, share) for name, share in shares.items()]
