@@ -2,9 +2,10 @@
 task: stereo
 space: elastic_stereo
 start: shipped
-seed: 1
-steps: 10000
-learning_rate: 6e-3
+start_share: 0.5
+seed: 2
+steps: 5000
+learning_rate: 3e-3
 pinned: {resolution: 1}
 real_share: 0.2
 validation_scenes: 16

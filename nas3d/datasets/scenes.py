@@ -49,7 +49,9 @@ def render_scene(
         canvas.paint(_Plane(width * rng.random(), height / 2, far, slope, rng.normal(0, 0.01)))
     crowd = height * width / (160 * 320)
     if rng.random() < 0.65:  # a floor, now and then a ceiling
-        slope = rng.uniform(0.05, 0.45) * (1 if rng.random() < 0.9 else -1)
+        # Its slope is the baseline over the camera's height, which is steep on a small robot.
+        slope = rng.uniform(*((0.05, 0.45) if rng.random() < 0.8 else (0.45, 1.0)))
+        slope *= 1 if rng.random() < 0.9 else -1
         horizon = height * rng.uniform(-0.2, 0.7)
         slope = min(slope, (max_disparity - far) / (height - horizon))
         floor = _Plane(width / 2, horizon, far, rng.normal(0, 0.015), slope)
