@@ -5,6 +5,7 @@
 `ct` needs the runs searched-0 to searched-2 of benchmarks/ct.py in FOLDER.
 """
 
+import os
 import tempfile
 import time
 from functools import partial
@@ -49,6 +50,7 @@ def ct(folder: Path) -> None:
 
 
 def latency(folder: Path) -> None:
+    os.environ["NAS3D_CACHE"] = tempfile.mkdtemp(dir=folder)  # an old profile would add drift
     run, rng = TrainedRun.open(), np.random.default_rng(10**6)
     machine = ThisMachine(Subnets(run.task, run.space, run.task.shape()), local_target("cpu"))
     subnets, model, times = machine.subnets, machine.latency, []
