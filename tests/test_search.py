@@ -128,10 +128,11 @@ def test_training_lowers_the_validation_error(tmp_path):
         assert after[name]["epe"] < 0.8 * before[name]["epe"]
 
 
-def test_minutes_become_steps_once(tmp_path, monkeypatch):
+def test_minutes_become_steps_once(tmp_path, monkeypatch, caplog):
     settings = TINY | {"steps": None, "minutes": 60}
     monkeypatch.setattr(plan, "_rehearse", lambda *_: (1000.0, 1.0))
     assert nas3d.search("stereo", tmp_path / "run", **settings)["steps"] == 3
+    assert "allows only 3 steps" in caplog.text
     monkeypatch.setattr(plan, "_rehearse", lambda *_: (5000.0, 1.0))
     assert nas3d.search("stereo", tmp_path / "run", **settings)["steps"] == 3
     with pytest.raises(Nas3dError, match="leaves no time to train"):

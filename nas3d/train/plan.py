@@ -28,6 +28,7 @@ _SCORED_SUBNETS = (8, 240)  # the least and the most, unless the config says how
 _SCORING_SHARE = 0.15
 _MARGIN = 0.92
 _REPORT_SECONDS = 10
+_FEW_STEPS = 100
 _COMPARISONS = 6  # validations that tell whether a run improved on its start
 # A lightened step: its share of `minutes` or else its seconds, at these MACs a second.
 _LIGHT_SHARE, _LIGHT_SECONDS = 1 / 600, 1.0
@@ -126,6 +127,12 @@ def count_steps(
         raise Nas3dError(
             f"minutes={config.minutes:g} leaves no time to train: setting up and validating "
             f"take {needed:.1f} minutes here"
+        )
+    if steps + 1 <= min(_FEW_STEPS, most):
+        log.warning(
+            "minutes=%g allows only %d steps here, too few to learn much. Give more minutes, or "
+            "threads=1 if other programs are using this machine",
+            *(config.minutes, steps),
         )
     return {"steps": steps, "scored_subnets": scored}
 
