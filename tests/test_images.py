@@ -96,3 +96,10 @@ def test_an_image_past_the_limit_is_refused_before_it_is_decoded(tmp_path, monke
     monkeypatch.delattr(cv2, "imdecode")
     with pytest.raises(Nas3dError, match=r"view.*1,999 pixels"):
         images.decode(path)
+
+
+def test_the_limit_holds_where_only_the_decoder_reads_the_header(tmp_path, monkeypatch):
+    cv2.imwrite(str(path := tmp_path / "view.hdr"), np.zeros((40, 50, 3), np.float32))
+    monkeypatch.setattr(images, "MAX_PIXELS", 40 * 50 - 1)
+    with pytest.raises(Nas3dError, match=r"view.*1,999 pixels"):
+        images.decode(path)

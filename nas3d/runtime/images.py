@@ -26,8 +26,9 @@ cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)  # failures ra
 
 def decode(path: Path) -> np.ndarray:
     """An image file's pixels as stored: (H, W), or (H, W, 3) in RGB order."""
+    too_large = f"{path} is larger than an image may be ({MAX_PIXELS:,} pixels)"
     if path.stat().st_size > 16 * MAX_PIXELS or math.prod(imagesize.get(path)) > MAX_PIXELS:
-        raise Nas3dError(f"{path} is larger than an image may be ({MAX_PIXELS:,} pixels)")
+        raise Nas3dError(too_large)
     content = np.frombuffer(path.read_bytes(), np.uint8)
     try:
         pixels = cv2.imdecode(content, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_ANYCOLOR)
@@ -35,6 +36,8 @@ def decode(path: Path) -> np.ndarray:
         pixels = None
     if pixels is None:
         raise Nas3dError(f"{path} cannot be read: it is not an image, or it is cut short")
+    if math.prod(pixels.shape[:2]) > MAX_PIXELS:  # its header was one that imagesize cannot read
+        raise Nas3dError(too_large)
     return pixels if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
 
 
