@@ -1,5 +1,6 @@
 """What each format version stored opens in every later release. Never remake these files."""
 
+import json
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ from conftest import ROOT, shifted_pair, write_volume
 
 import nas3d
 from nas3d.artifacts.files import FORMAT_VERSION
+from nas3d.artifacts.run import read_scores
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -42,3 +44,27 @@ def test_a_cohort_trains(stored):
 def test_a_profile_serves_the_shipped_supernet(stored):
     manifest = nas3d.extract(stored / "model", profile=stored / "profile.json", arch="smallest")
     assert manifest["latency"]["size"] == [32, 64] and not manifest["latency"]["measured"]
+
+
+@pytest.mark.parametrize("name", ["stereo_run", "adapted_run"])
+def test_a_stereo_run_gives_the_subnet_that_it_scored(stored, name):
+    run, shape = stored / name, {"size": "32x64", "max_disparity": 16}
+    result = json.loads((run / "result.json").read_text())
+    arch, scored = read_scores(run)[1]["arch"], result.get("after", result)["largest"]
+    arch |= {"resolution": 1} if "after" in result else {}
+    manifest = nas3d.extract(stored / "model", run=run, arch=arch, backend="cpu", **shape)
+    assert manifest["validation"]["bad2"] == pytest.approx(scored["bad2"], abs=0.5)
+    nas3d.report(run, stored / "page.html")
+    assert "bad-2" in (stored / "page.html").read_text().lower()
+
+
+def test_probes_make_a_profile_that_serves(stored):
+    nas3d.profile(stored / "probes", out=stored / "new.json", backend="cpu")
+    manifest = nas3d.extract(stored / "model", profile=stored / "new.json", arch="smallest")
+    assert manifest["latency"]["size"] == [32, 64]
+
+
+def test_an_architecture_is_extracted_again(stored):
+    arch = stored / "bundle/arch.json"
+    manifest = nas3d.extract(stored / "model", arch=arch, size="32x64", max_disparity=16)
+    assert manifest["params"] == nas3d.load(stored / "bundle").manifest["params"]
