@@ -40,7 +40,7 @@ def shipped() -> tuple[Space, Measure, Measure]:
     run = TrainedRun.open()
     subnets = Subnets(run.task, run.space, run.task.shape())
     latency = ThisMachine(subnets, local_target("cpu")).latency
-    error = AccuracyModel(run.space, read_scores(run.folder), "bad2")
+    error = AccuracyModel(run.space, read_scores(run.folder), run.task.error)
     return run.space, error, lambda arch: latency(subnets.cost(arch))
 
 

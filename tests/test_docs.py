@@ -1,4 +1,3 @@
-import dataclasses
 import re
 import shlex
 import shutil
@@ -12,6 +11,7 @@ import typer
 from conftest import ROOT, TINY, TINY_CT, labelled_scans, plain_folder, write_csv, write_volume
 from typer.testing import CliRunner
 
+from nas3d.artifacts.config import config_keys
 from nas3d.cli.main import app
 from nas3d.extraction import devices
 from nas3d.tasks.registry import TASKS, task_named
@@ -29,9 +29,7 @@ def test_the_guides_example_runs():
 def test_every_config_key_is_documented():
     text = (ROOT / "docs/configs.md").read_text()
     for kind in (Config, Phase, *(task_named(name).Options for name in TASKS)):
-        assert not [
-            field.name for field in dataclasses.fields(kind) if f"`{field.name}`" not in text
-        ]
+        assert not [field.name for field in config_keys(kind) if f"`{field.name}`" not in text]
 
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("deploy/*.md")]

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import re
+from operator import itemgetter
 
 import numpy as np
 import onnxruntime
@@ -50,7 +51,7 @@ class FakeDevice(devices.Device):
 
 
 def choose(run, actual, budget_ms):
-    error = AccuracyModel(run.space, read_scores(run.folder), "bad2")
+    error = AccuracyModel(run.space, read_scores(run.folder), run.task.error)
     return select(FakeDevice(run, actual), error, Budget(budget_ms), seed=0)
 
 
@@ -153,7 +154,9 @@ def test_search_finds_the_best_subnet_of_a_known_landscape():
         return float(np.exp(-sum(0.02 * i * arch[f"c{i}"] for i in range(10))))
 
     archs = [space.sample(rng) for _ in range(60)]
-    model = AccuracyModel(space, [{"arch": a, "figures": {"e": truth(a)}} for a in archs], "e")
+    model = AccuracyModel(
+        space, [{"arch": a, "figures": {"e": truth(a)}} for a in archs], itemgetter("e")
+    )
     best = evolve(space, model, lambda arch: sum(arch.values()) <= 6, rng)[0]
     assert list(best.values()) == [0] * 7 + [2] * 3
 

@@ -176,3 +176,30 @@ def test_macs_equal_torchs_own_count(rank):
         with FlopCounterMode(display=False) as reference:
             network(x)
         assert counter.count(network, [x])["macs"] == reference.get_total_flops() / 2
+
+
+class Growing(nn.Module):
+    def __init__(self, added):
+        super().__init__()
+        self.grown = [(name,) for name in added]
+        self.body = nn.Sequential(Conv(1, Choice("width", (2, 4))))
+        for name in added:
+            self.body.append(OneOf(name, {"none": nn.Identity(), "prelu": nn.PReLU()}))
+
+    def forward(self, x):
+        return self.body(x)
+
+
+def test_a_grown_space_still_holds_each_of_its_releases():
+    first, second, third = (Space(Growing(added)) for added in ("", "a", "ab"))
+    assert [s.fingerprint for s in third.releases()] == [
+        s.fingerprint for s in (third, second, first)
+    ]
+    old, x = third.as_stored(first.identity, "file"), torch.randn(1, 1, 4, 4)
+    assert old.choices == first.choices
+    old.supernet.load_state_dict(first.supernet.state_dict())
+    arch = third.upgraded({"width": 4}, first.identity, "file")
+    assert arch == {"width": 4, "a": "none", "b": "none"}
+    assert torch.equal(third.bind(arch)(x), first.bind({"width": 4})(x))
+    with pytest.raises(Nas3dError, match="file belongs to another space"):
+        first.as_stored(third.identity, "file")

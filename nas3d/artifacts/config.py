@@ -31,6 +31,15 @@ def at_least(low: float, *, default: Any) -> Any:
     return between(low, math.inf, default=default)
 
 
+def internal(*, default: Any) -> Any:
+    """A dataclass field that is not a key of configs."""
+    return dataclasses.field(default=default, metadata={"internal": True})
+
+
+def config_keys(kind: Any) -> list[dataclasses.Field]:
+    return [field for field in dataclasses.fields(kind) if "internal" not in field.metadata]
+
+
 def find_config(name: str | Path) -> Path:
     """A config file, or the shipped config of that name."""
     shipped = Path(str(files("nas3d.configs")))
@@ -102,7 +111,7 @@ def _parse(text: bytes | str, source: str) -> Any:
 
 
 def refuse_unknown(values: Mapping[str, Any], kinds: Iterable[type], source: str) -> None:
-    known = [field.name for kind in kinds for field in dataclasses.fields(kind)]
+    known = [field.name for kind in kinds for field in config_keys(kind)]
     for key in values:
         if key not in known:
             close = difflib.get_close_matches(key, known, n=1)
@@ -114,7 +123,7 @@ def build(kind: type[ConfigT], values: Mapping[str, Any], source: str) -> Config
     """The dataclass `kind`, from those of `values` that are its fields."""
     hints = typing.get_type_hints(kind)
     given = {}
-    for field in dataclasses.fields(kind):  # type: ignore[arg-type]
+    for field in config_keys(kind):
         if field.name in values:
             try:
                 limits = field.metadata.get("range", (-math.inf, math.inf))
@@ -127,8 +136,12 @@ def build(kind: type[ConfigT], values: Mapping[str, Any], source: str) -> Config
 def _convert(value: Any, hint: Any, limits: tuple[float, float], source: str) -> Any:
     """`value` as `hint`, or a ValueError that says what it must be."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (types.UnionType, typing.Union):  # X | None
-        return None if value is None else _convert(value, arguments[0], limits, source)
+    if origin in (types.UnionType, typing.Union):  # X | None, or X | Literal[WORD]
+        if value is None and arguments[1] is type(None):
+            return None
+        if str(value).lower() in typing.get_args(arguments[1]):
+            return str(value).lower()
+        return _convert(value, arguments[0], limits, source)
     if dataclasses.is_dataclass(hint) and isinstance(hint, type):
         if not isinstance(value, dict):
             raise ValueError("a list of mappings, such as [{name: value}]")
@@ -151,8 +164,11 @@ def _convert(value: Any, hint: Any, limits: tuple[float, float], source: str) ->
         return tuple(_convert(item, arguments[0], limits, source) for item in items)
     if not isinstance(value, str | int | float | Path):
         raise ValueError("one value")
+    if hint is bool:
+        if str(value).lower() not in _Loader.bool_values:
+            raise ValueError(f"true or false, not '{value}'")
+        return _Loader.bool_values[str(value).lower()]
     if origin is typing.Literal:
-        value = {"true": "yes", "false": "no"}.get(str(value).lower(), value)
         if str(value).lower() not in arguments:
             raise ValueError(f"one of {', '.join(arguments)}, not '{value}'")
         return str(value).lower()

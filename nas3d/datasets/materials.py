@@ -36,9 +36,10 @@ class Material:
         textures: Sequence[np.ndarray],
         palette: np.ndarray,
         shiny: bool,
+        plain_share: float,
     ) -> None:
         self.texture = _Placed(rng, textures, 1)
-        plain = rng.random() < (0.75 if shiny else 0.17)
+        plain = rng.random() < (0.75 if shiny else plain_share)
         contrast = rng.uniform(0.01, 0.15) if plain else rng.uniform(0.25, 1.2)
         mix = contrast * (np.eye(3)[rng.permutation(3)] + rng.normal(0, 0.08, (3, 3)))
         colour = palette[rng.integers(len(palette))] + rng.normal(0, rng.choice((6, 35)), 3)

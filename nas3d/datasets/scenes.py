@@ -48,18 +48,20 @@ def render_scene(
         slope = rng.uniform(0.03, 0.3) * rng.choice((-1, 1)) * min(1, 2.5 * reach / (0.3 * width))
         canvas.paint(_Plane(width * rng.random(), height / 2, far, slope, rng.normal(0, 0.01)))
     crowd = height * width / (160 * 320)
+    floor, horizon = None, height * rng.uniform(-0.2, 0.7)
     if rng.random() < 0.65:  # a floor, now and then a ceiling
         # Its slope is the baseline over the camera's height, which is steep on a small robot.
         slope = rng.uniform(*((0.05, 0.45) if rng.random() < 0.8 else (0.45, 1.0)))
         slope *= 1 if rng.random() < 0.9 else -1
-        horizon = height * rng.uniform(-0.2, 0.7)
         slope = min(slope, (max_disparity - far) / (height - horizon))
         floor = _Plane(width / 2, horizon, far, rng.normal(0, 0.015), slope)
         canvas.paint(floor)
-        if slope > 0 and rng.random() < 0.5:
-            for _ in range(round(rng.uniform(1, 6) * crowd)):
-                _stand(canvas, floor, max_disparity)
-            crowd *= 0.7 * rng.random()
+    if rng.random() < 0.2:
+        canvas.open_sky(horizon * rng.uniform(0.6, 1))
+    if floor and floor.per_row > 0 and rng.random() < 0.5:
+        for _ in range(round(rng.uniform(1, 6) * crowd)):
+            _stand(canvas, floor, max_disparity)
+        crowd *= 0.7 * rng.random()
 
     d, ground = far, canvas.depth[0].copy()
     for _ in range(round(rng.uniform(4, 34) * crowd)):
@@ -96,6 +98,22 @@ class _Canvas:
         self.depth = np.full((2, height, width), -1e3, np.float32)
         self.palette = rng.uniform(30, 225, (4, 1)) + rng.normal(0, rng.uniform(5, 45), (4, 3))
         self.shiny_share = 0.6 * rng.random() ** 3
+        self.plain_share = 0.6 if rng.random() < 0.15 else 0.15  # a bare room, now and then
+
+    def open_sky(self, horizon: float) -> None:
+        """Above a skyline, replace all that is painted by a sky: smooth, and often burnt out."""
+        rng, (height, width) = self.rng, self.depth.shape[1:]
+        skyline = horizon + height * 0.15 * smooth_noise(rng, 1, width, 8 * 30 ** rng.random())[0]
+        if rng.random() < 0.5:  # roofs
+            skyline = 24 * np.rint(skyline / 24)
+        haze = rng.uniform(0, 12) * smooth_noise(rng, height, width, rng.uniform(40, 300))
+        colour = rng.uniform(150, 330) - rng.random() * np.array([70, 40, 0])
+        sky = (colour + haze[..., None]).clip(0, 255).astype(np.uint8)
+        columns, rows = np.arange(width), np.arange(height)[:, None]
+        for view, shift in enumerate((self.depth[0], 0)):
+            above = rows < np.interp(columns - shift, columns, skyline)
+            np.copyto(self.views[view], sky, where=above[..., None])
+            self.depth[view][above] = 0
 
     def paint(self, plane: _Plane, outline: np.ndarray | None = None) -> None:
         """Draw a surface into both views, wherever it is nearer than what they hold."""
@@ -122,7 +140,7 @@ class _Canvas:
             away = (flat != 1) * sideways**2 + (flat != 2) * rows**2
             relief -= min(5, 0.1 * radius) * rng.random() * np.minimum(away / radius**2, 1)
         shiny = rng.random() < self.shiny_share * (0.4 if outline is None else 1)
-        material = Material(rng, self.textures, self.palette, shiny)
+        material = Material(rng, self.textures, self.palette, shiny, self.plain_share)
         _, _, d, per_column, per_row = map(float, plane)
 
         for view, centre in enumerate((float(plane.x), float(plane.x) - d)):

@@ -62,10 +62,24 @@ def random_crop(
     return Pair(views[0], views[1], truth.astype(np.float32))
 
 
-def photograph(rng: np.random.Generator, pair: Pair) -> Pair:
+def blinded(rng: np.random.Generator, pair: Pair) -> Pair:
+    """`pair` with no evidence left: one view or both show a cap, or a wall with no marks."""
+    blank = np.full_like(pair.left, rng.choice((0, 255, int(rng.integers(256)))))
+    left, right = [(blank, blank), (pair.left, blank), (blank, pair.right)][
+        rng.choice(3, p=(0.7, 0.15, 0.15))
+    ]
+    return pair._replace(left=left, right=right)
+
+
+def random_light(rng: np.random.Generator) -> float:
+    """Mostly 1, but now and then so much that the camera clips, or so little that it starves."""
+    return rng.choice((1, rng.uniform(2, 6), rng.uniform(0.1, 0.4)), p=(0.9, 0.06, 0.04))
+
+
+def photograph(rng: np.random.Generator, pair: Pair, light: float = 1.0) -> Pair:
     """`pair` through two slightly different cameras: exposure, shading, blur, noise, alignment."""
     height, width = pair.disparity.shape
-    exposure, blur = 1.6 - 1.35 * rng.beta(3, 3.5), rng.uniform(0.2, 0.8)
+    exposure, blur = light * (1.6 - 1.35 * rng.beta(3, 3.5)), rng.uniform(0.2, 0.8)
     noise, mismatch = math.exp(rng.uniform(-1, 1.5)), rng.choice((0.01, 0.04, 0.12))
     black = 60 * rng.random() ** 3  # with a high exposure, both ends of the range clip
     saturation = 0 if rng.random() < 0.12 else rng.uniform(0.4, 1.2)

@@ -10,7 +10,7 @@ from nas3d.artifacts.bundle import ARCH, WEIGHTS, Bundle
 from nas3d.artifacts.files import read_json
 from nas3d.errors import Nas3dError
 from nas3d.export.tensors import load_tensors
-from nas3d.search_spaces import SHIPPED, check_space, load_space
+from nas3d.search_spaces import SHIPPED, load_space
 from nas3d.search_spaces.ct_ops import Mirrored, merge_mirrored
 
 
@@ -20,7 +20,7 @@ def rebuild(bundle: Bundle, space_reference: str | None) -> nn.Module:
         raise Nas3dError(f"{bundle.folder} needs its space's code: pass --space FILE.py:ClassName")
     arguments = {"classes": len(manifest["classes"]), "size": manifest["preprocessing"]["size"]}
     space = load_space(space_reference or manifest["space"]["name"], arguments)
-    check_space(space, manifest["space"], bundle.folder)
+    space = space.as_stored(manifest["space"], bundle.folder)
     arch = read_json(bundle.folder / ARCH, {"arch": dict})["arch"]
     return space.restore(arch, load_tensors(bundle.folder / WEIGHTS))
 

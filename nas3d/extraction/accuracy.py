@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,15 @@ _PAIRS = 0.1  # the weight of two choices' joint effect, beside each one's own
 class AccuracyModel:
     """Kernel ridge regression of the log error, on each step from one option to the next."""
 
-    def __init__(self, space: Space, scores: Sequence[dict[str, Any]], objective: str) -> None:
+    def __init__(
+        self,
+        space: Space,
+        scores: Sequence[dict[str, Any]],
+        error: Callable[[dict[str, float]], float],
+    ) -> None:
         self._space = space
         steps = np.array([self._steps(score["arch"]) for score in scores])
-        errors = np.log([score["figures"][objective] + 1e-3 for score in scores])
+        errors = np.log([error(score["figures"]) + 1e-3 for score in scores])
         self._centre, self._mean = steps.mean(0), errors.mean()
         self._known = steps - self._centre
         self._scale = (self._known**2).sum(1).mean() + 1e-9

@@ -6,7 +6,7 @@ import operator
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,6 @@ from nas3d.runtime.backends import TENSORRT, conditions, open_runner
 from nas3d.runtime.runner import Target
 from nas3d.runtime.tensorrt_builder import release
 from nas3d.runtime.timing import Timing, measure
-from nas3d.search_spaces import check_space
 from nas3d.space import Option, Space
 
 PROBES = 40
@@ -105,7 +104,10 @@ class ThisMachine(Device):
 
 class Elsewhere(Device):
     def __init__(self, subnets: Subnets, profile: Profile, source: Path) -> None:
-        check_space(subnets.space, profile.space, source)
+        probes = [
+            probe | {"arch": subnets.space.upgraded(probe["arch"], profile.space, source)}
+            for probe in profile.probes
+        ]
         made, asked = (
             shape | {"precision": precision}
             for shape, precision in (
@@ -118,7 +120,7 @@ class Elsewhere(Device):
                 f"{source} was timed with {key} {made.get(key)}, not {asked[key]}: "
                 "make new probes for that, and profile them"
             )
-        self.subnets, self._profile = subnets, profile
+        self.subnets, self._profile = subnets, replace(profile, probes=probes)
         self.target, self.conditions = Target(**profile.target), profile.conditions
 
     @cached_property

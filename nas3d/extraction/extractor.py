@@ -22,7 +22,6 @@ from nas3d.extraction.selection import Candidate, excess, require_fit, select, t
 from nas3d.extraction.subnets import Subnets
 from nas3d.extraction.tuners import searcher_named
 from nas3d.runtime.backends import CPU, local_target, precision_named
-from nas3d.search_spaces import check_space
 from nas3d.space import Arch, Space
 from nas3d.tasks.task import Size
 from nas3d.train.elastic import ELASTIC
@@ -95,7 +94,7 @@ def extract(
     if trained.config.strategy not in ELASTIC:
         chosen = _retrained(trained, device, budget, seed, wanted)
     elif wanted is None:
-        error = AccuracyModel(trained.space, read_scores(trained.folder), task.objective)
+        error = AccuracyModel(trained.space, read_scores(trained.folder), task.error)
         chosen = select(device, error, budget, seed, search)
     return write_subnet(Path(out), device, chosen, trained.record, budget, overwrite)
 
@@ -135,11 +134,7 @@ def _named_arch(space: Space, arch: str | Path | Arch) -> Arch:
     if not (path := Path(arch)).is_file():
         raise Nas3dError(f"arch must be smallest, largest or an arch.json; {arch} is not a file")
     stored = read_json(path, {"space": dict, "arch": dict})
-    check_space(space, stored["space"], path)
-    try:
-        return space.check(stored["arch"])
-    except Nas3dError as error:
-        raise Nas3dError(f"{path}: {error}") from error
+    return space.upgraded(stored["arch"], stored["space"], path)
 
 
 def write_subnet(

@@ -19,10 +19,10 @@ from nas3d.artifacts.run import FILES, RECORD, REPORT, RESULT, Record
 from nas3d.errors import Nas3dError, needing_train_extra
 from nas3d.pipelines.retraining import search_and_retrain
 from nas3d.pipelines.supernet import Ancestors, train_supernet
-from nas3d.search_spaces import check_space
 from nas3d.tasks.task import Task
 from nas3d.train.config import (
     Config,
+    Release,
     as_stored,
     fresh_space,
     load_config,
@@ -57,6 +57,8 @@ def run_search(
         ExitStack() as held,
     ):
         ancestors = Ancestors(settings, device)
+        if ancestors.start and not settings.grow:
+            settings = replace(settings, release=ancestors.start.config.release)
 
         def open_run() -> Record:
             fresh = load_config(config, overrides)[1]
@@ -68,6 +70,7 @@ def run_search(
             return record
 
         record = ranks.once(open_run)
+        settings = replace(settings, release=Release(record.space, run))
         task.folder, task.options = run, replace(task.options, **record.plan["options"])
         steps, precision = record.plan["steps"], record.plan["precision"]
         log.info("%s: %d steps on %s in %s", record.space["name"], steps, device, precision)
@@ -80,7 +83,7 @@ def run_search(
                 finish = search_and_retrain(run, record, settings, task, device, ranks)
             ranks.once(lambda: write_json(run / RESULT, finish(), sealed=True))
         result = ranks.once(partial(read_json, run / RESULT, {}, sealed=True))
-        if ranks.leads and settings.report == "yes" and not (run / REPORT).exists():
+        if ranks.leads and settings.report and not (run / REPORT).exists():
             with needing_train_extra("the report"):
                 from nas3d.reports.page import report
 
@@ -124,5 +127,5 @@ def _matching_record(run: Path, config: Config, task: Task, ancestors: Ancestors
         raise Nas3dError(
             f"{run} was started with {'; '.join(changes)}: repeat its command, or name a new folder"
         )
-    check_space(fresh_space(config, task), record.space, run)
+    fresh_space(config, task).as_stored(record.space, run)
     return record

@@ -16,7 +16,6 @@ from nas3d.artifacts.files import checksum, read_json, write_json
 from nas3d.artifacts.run import SHIPPED_RUN, VERDICT, WEIGHTS, Record, read_scores, write_scores
 from nas3d.errors import Nas3dError
 from nas3d.export.tensors import save_tensors
-from nas3d.search_spaces import check_space
 from nas3d.space import Space
 from nas3d.tasks.task import Task
 from nas3d.train.config import SHIPPED_START, Config, fresh_space, load_pretrained, pinned_choices
@@ -54,8 +53,12 @@ class Ancestors:
         if self.start is None:
             load_pretrained(space)
         else:
-            check_space(space, self.start.record.space, self.start.folder)
-            space.supernet.load_state_dict(self.start.space.supernet.state_dict())
+            self.started(space).load_state_dict(self.start.space.supernet.state_dict())
+
+    def started(self, space: Space) -> nn.Module:
+        """The part of `space`'s supernet that the start has too: all, unless the space grew."""
+        assert self.start
+        return space.as_stored(self.start.record.space, self.start.folder).supernet
 
     def seen(self) -> dict[str, Any]:
         """What they saw can no more test their descendant than themselves."""
@@ -85,7 +88,7 @@ def train_supernet(
     def finish() -> dict[str, Any]:
         result: dict[str, Any] = {"skipped_steps": trainer.skipped}
         if start is not None:
-            weights = (each.supernet.parameters() for each in (space, start.space))
+            weights = ancestors.started(space).parameters(), start.space.supernet.parameters()
             for trained, old in zip(*weights, strict=True):
                 trained.data.lerp_(old.data.to(trained.device), config.start_share)
             # Putting the start back changes the run's samples, so the verdict must outlive a kill.
@@ -93,7 +96,8 @@ def train_supernet(
                 write_json(run / VERDICT, _verdict(start, space, task, config), sealed=True)
             result |= read_json(run / VERDICT, {"kept": str}, sealed=True)
             if result["kept"] == "start":
-                space.supernet.load_state_dict(start.space.supernet.state_dict())
+                space.supernet.load_state_dict(fresh_space(config, task).supernet.state_dict())
+                ancestors.initialise(space)
                 task.calibrate_as(start.task)
         save_tensors(run / WEIGHTS, space.supernet.state_dict())
         if start is not None and not plan["scored_subnets"]:
@@ -112,18 +116,21 @@ def _verdict(start: TrainedRun, space: Space, task: Task, config: Config) -> dic
     archs = {name: arch | pinned_choices(config, space) for name, arch in archs.items()}
     start.space.supernet.to(next(space.supernet.parameters()).device)
     before, after = (
-        {name: task.validate(owner.subnet(source, arch)) for name, arch in archs.items()}
+        {
+            name: task.validate(owner.subnet(source, {key: arch[key] for key in source.choices}))
+            for name, arch in archs.items()
+        }
         for owner, source in ((start.task, start.space), (task, space))
     )
     # Against its own labels a subnet starts near 0, and must not outweigh the others for that.
     old, new = (
-        geometric_mean(figures[task.objective] + 1 for figures in side.values()) - 1
+        geometric_mean(task.error(figures) + 1 for figures in side.values()) - 1
         for side in (before, after)
     )
     if not new < old:
         log.warning(
-            "training did not help: the held-out %s went from %.2f to %.2f, so the starting "
+            "training did not help: the held-out error went from %.2f to %.2f, so the starting "
             "weights are kept",
-            *(task.objective, old, new),
+            *(old, new),
         )
     return {"before": before, "after": after, "kept": "trained" if new < old else "start"}

@@ -40,7 +40,7 @@ def report(
     with tempfile.TemporaryDirectory() as scratch:
         bundle, title = (folder / BUNDLE if run else folder), "The network"
         if run and (scores := read_scores(folder)):
-            best = min(scores, key=lambda score: score["figures"][run.task.objective])
+            best = min(scores, key=lambda score: run.task.error(score["figures"]))
             bundle, title = Path(scratch, BUNDLE), "The subnet that validates best"
             extract(bundle, run=folder, arch=best["arch"], space=space, backend="cpu")
         opened = Bundle.open(bundle)

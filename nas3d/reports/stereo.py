@@ -19,7 +19,7 @@ _WORST_PX = 4
 def samples(model: StereoModel, task: Task | None) -> list[Section]:
     """Middlebury's Motorcycle, and the first and last of a run's validation pairs."""
     pairs = {"Middlebury's Motorcycle": motorcycle()}
-    batches = list(task.validation_batches()) if task else []
+    batches = [b for b in task.validation_batches() if "hazard" not in b] if task else []
     for index in sorted({0, len(batches) - 1}) if batches else ():
         left, right, truth = (batches[index][key][0].numpy() for key in Pair._fields[:3])
         pairs[f"Validation pair {index + 1}"] = Pair(left, right, truth[0])

@@ -47,14 +47,6 @@ def load_space(reference: str, arguments: Mapping[str, Any], seed: int = 0) -> S
         return Space(make(**arguments), name)
 
 
-def check_space(space: Space, stored: Mapping[str, Any], source: Path) -> None:
-    if stored.get("fingerprint") != space.fingerprint:
-        raise Nas3dError(
-            f"{source} belongs to another space: {stored.get('name')} {stored.get('fingerprint')}, "
-            f"not {space.name} {space.fingerprint}"
-        )
-
-
 def _from_file(reference: str) -> tuple[str, Callable[..., nn.Module]]:
     file, _, name = reference.rpartition(":")
     if not file.endswith(".py"):

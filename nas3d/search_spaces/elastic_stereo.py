@@ -164,8 +164,42 @@ class ConvexUpsample(nn.Module):
         return moved if self.factor == 4 else F.interpolate(moved, scale_factor=4 / self.factor)
 
 
+class CellConfidence(nn.Module):
+    """One confidence for each cell, blended between cells."""
+
+    resize = staticmethod(resize)
+
+    def forward(self, logit: Tensor, *_: Any) -> Tensor:
+        return F.interpolate(logit.sigmoid(), scale_factor=4.0, mode="bilinear")
+
+
+class PixelConfidence(nn.Module):
+    """Checks each pixel against its match, so that a pole is trusted and its rim is not."""
+
+    resize = staticmethod(pick_nearest)
+
+    def __init__(self, width: Width) -> None:
+        super().__init__()
+        self.checks = conv_norm(2, 32, 6, stride=4, activation=None)
+        self.context = conv_norm(width, 32, 1, activation=None)
+        self.offsets = Conv(32, 16, 1)
+        nn.init.zeros_(self.offsets.weight)
+
+    def forward(
+        self, logit: Tensor, features: Tensor, disparity: Tensor, views: list[Tensor]
+    ) -> Tensor:
+        left, right = (view[:, 1:2] for view in views)  # green stands for grey
+        disparity, width = disparity.detach(), sizes(disparity)[3]
+        columns = torch.arange(width, device=left.device) + 0.5 - disparity
+        matched = right.gather(3, columns.clamp(0, width - 1).long())
+        steps = disparity - F.pad(disparity[..., :-1], (1, 0))
+        checks = torch.cat([(left - matched).abs() / 32, steps / 4], 1).tanh()
+        hidden = F.relu(self.checks(checks) + self.context(features))
+        return F.pixel_shuffle((logit + self.offsets(hidden).float()).sigmoid(), 4)
+
+
 class Refinement(nn.Module):
-    """From scores at 1/4 size to full-size disparity, and confidence at 1/4."""
+    """From scores at 1/4 size to full-size disparity and confidence."""
 
     def __init__(self, stem_width: Width) -> None:
         super().__init__()
@@ -177,8 +211,13 @@ class Refinement(nn.Module):
         self.upsample = OneOf(
             "refine.upsample", {"half": ConvexUpsample(width, 2), "full": ConvexUpsample(width, 4)}
         )
+        self.confidence: Any = OneOf(
+            "refine.confidence", {"cell": CellConfidence(), "pixel": PixelConfidence(width)}
+        )
 
-    def forward(self, scores: Tensor, volume: Tensor, stem: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, scores: Tensor, volume: Tensor, stem: Tensor, views: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
         # The best level and its two neighbours only: a mean over all levels would smear edges.
         best = scores.argmax(-1, keepdim=True)
         window = (best + torch.arange(-2, 3, device=best.device)).clamp(0, sizes(scores)[3] - 1)
@@ -192,11 +231,14 @@ class Refinement(nn.Module):
         evidence = self.evidence(regroup(torch.cat([chances, similarity, steps], 1), 16))
         features = self.blocks(F.relu(evidence + self.detail(stem)))
         residual, certainty = self.head(features).float().contiguous().split(1, 1)
-        return self.upsample(disparity + residual, features), certainty.sigmoid()
+        disparity = self.upsample(disparity + residual, features)
+        return disparity, self.confidence(certainty, features, disparity, views)
 
 
 class ElasticStereo(nn.Module):
     """`encoder` names a timm model whose features join the matching ones; `weights` is its file."""
+
+    grown = (("refine.confidence",),)
 
     def __init__(self, encoder: str = "", weights: str = "") -> None:
         super().__init__()
@@ -218,13 +260,14 @@ class ElasticStereo(nn.Module):
         levels = round_up(max_disparity * self.resolution, STRIDE) // LEVEL_PX
 
         volume, context, stem = self.features(views, levels)
-        h, w = sizes(volume)[1:3]
         first, *below = self.scales
         coarse = first(regroup(volume.permute(0, 3, 1, 2), SLAB), context, below)
         aggregated = doubled(regroup(coarse, levels), "bilinear")
         scores = (aggregated.permute(0, 2, 3, 1) + volume * self.trust).float()
-        disparity, confidence = self.refinement(scores, volume, stem)
+        disparity, confidence = self.refinement(scores, volume, stem, views)
 
         disparity = pick_nearest(disparity[..., :rows, :columns], height, width) / ratio
-        confidence = resize(resize(confidence, 4 * h, 4 * w)[..., :rows, :columns], height, width)
+        confidence = self.refinement.confidence.resize(
+            confidence[..., :rows, :columns], height, width
+        )
         return Estimate(disparity, confidence, scores, LEVEL_PX / ratio, 4 / ratio)

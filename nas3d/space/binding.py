@@ -63,7 +63,7 @@ class Binding(Mapping[str, Option]):
     def _twin(self, module: nn.Module) -> nn.Module:
         if isinstance(module, Layer):
             return module.bind(self)
-        twin = _shell(module)
+        twin = shell(module)
         vars(twin).update({name: resolve(item, self) for name, item in vars(twin).items()})
         for name, child in module._modules.items():
             twin._modules[name] = None if child is None else self(child)
@@ -97,7 +97,7 @@ def stock(
     kind: Callable[..., nn.Module], tensors: dict[str, Tensor | None], **options: Any
 ) -> nn.Module:
     """`kind(**options)` computing with `tensors`, which keep their path to the supernet."""
-    module = _shell(_blank(kind, **options))
+    module = shell(_blank(kind, **options))
     module._parameters.update(tensors)  # type: ignore[arg-type]
     return module
 
@@ -107,7 +107,7 @@ def _blank(kind: Callable[..., nn.Module], **options: Any) -> nn.Module:
     return kind(**options, device="meta")
 
 
-def _shell(module: ModuleT) -> ModuleT:
+def shell(module: ModuleT) -> ModuleT:
     """A copy that shares tensors and children with `module`, but not the tables that hold them."""
     twin = object.__new__(type(module))
     for name, item in vars(module).items():

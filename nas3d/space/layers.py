@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import reduce
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from nas3d.errors import Nas3dError
-from nas3d.space.binding import Binding, Layer, stock
+from nas3d.space.binding import Binding, Layer, shell, stock
 from nas3d.space.values import Arch, Choice, Width, outcomes, resolve, segments
 
 PerAxis = Width | tuple[Width, ...]
@@ -176,6 +176,22 @@ class OneOf(Layer):
         if (gates := binding.gates(self.choice)) is not None:
             return _Blend(map(binding, self.candidates), gates)
         return binding(self.candidates[self.choice.options.index(self.choice.resolve(binding))])
+
+
+def without_choices(module: nn.Module, names: Container[str]) -> nn.Module:
+    """`module` on the same weights, with each `OneOf` in `names` replaced by its first option."""
+    copies: dict[nn.Module, nn.Module] = {}
+
+    def copy(part: nn.Module) -> nn.Module:
+        if isinstance(part, OneOf) and part.choice.name in names:
+            return copy(part.candidates[0])
+        if part not in copies:
+            copies[part] = shell(part)
+            children = part._modules.items()
+            copies[part]._modules.update({n: copy(c) for n, c in children if c is not None})
+        return copies[part]
+
+    return copy(module)
 
 
 class Prefix(Layer):

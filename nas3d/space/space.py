@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from nas3d.errors import Nas3dError
 from nas3d.space.binding import Binding, Layer, Traced, Tracer
+from nas3d.space.layers import without_choices
 from nas3d.space.relaxation import Relaxation
 from nas3d.space.values import Arch, Option, choices_in
 
@@ -56,6 +57,36 @@ class Space:
     def identity(self) -> dict[str, str]:
         """What stored files record of their space."""
         return {"name": self.name, "fingerprint": self.fingerprint}
+
+    def releases(self) -> Iterator[Space]:
+        """This space, and then each earlier form of it, on the same weights.
+
+        A supernet's `grown` has, for each release, the names of the `OneOf`s that it added. The
+        first option of each has no weights, and gives the network of the release before.
+        """
+        yield self
+        if grown := getattr(self.supernet, "grown", ()):
+            earlier = without_choices(self.supernet, grown[-1])
+            vars(earlier)["grown"] = grown[:-1]
+            yield from Space(earlier, self.name).releases()
+
+    def as_stored(self, stored: Mapping[str, Any], source: object) -> Space:
+        """The release of this space whose `identity` the file `source` has `stored`."""
+        for release in self.releases():
+            if release.fingerprint == stored.get("fingerprint"):
+                return release
+        raise Nas3dError(
+            f"{source} belongs to another space: {stored.get('name')} {stored.get('fingerprint')}, "
+            f"not {self.name} {self.fingerprint}"
+        )
+
+    def upgraded(self, arch: Arch, stored: Mapping[str, Any], source: object) -> dict[str, Option]:
+        """The architecture here that is the same network as `arch` of the release `stored`."""
+        release = self.as_stored(stored, source)
+        try:
+            return self.smallest() | release.check(arch)
+        except Nas3dError as error:
+            raise Nas3dError(f"{source}: {error}") from error
 
     def smallest(self) -> dict[str, Option]:
         return {name: options[0] for name, options in self.choices.items()}

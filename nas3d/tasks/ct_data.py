@@ -25,7 +25,7 @@ class CtOptions:
     labels: str | None = None
     volume: tuple[int, int, int] | None = between(8, 512, default=None)
     window: tuple[float, float] | None = None
-    k_fold: Literal["auto", "yes", "no"] = "auto"
+    k_fold: bool | Literal["auto"] = "auto"
     batch_size: int = at_least(2, default=16)
     flips: Literal["all", "none"] = "all"
     phantoms: int = at_least(20, default=400)

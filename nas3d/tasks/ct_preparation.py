@@ -27,11 +27,11 @@ _GPU_FACTOR = 16
 
 def fold_count(made: Cohort, options: CtOptions) -> int:
     if made.scans[0]["fold"] is None:
-        if options.k_fold == "yes":
+        if options.k_fold is True:
             raise Nas3dError("k_fold=yes needs a cohort without its own split column")
         return 1
     rarest = min(len({s["patient"] for s in made.scans if s["label"] == c}) for c in made.classes)
-    wanted = options.k_fold == "yes" or (options.k_fold == "auto" and rarest < _SMALL_COHORT)
+    wanted = rarest < _SMALL_COHORT if options.k_fold == "auto" else options.k_fold
     return FOLDS if wanted else 1
 
 

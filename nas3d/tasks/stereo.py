@@ -16,13 +16,13 @@ from torch import Tensor, nn
 
 from nas3d.artifacts.files import checksum, salted
 from nas3d.artifacts.run import SAMPLES
+from nas3d.datasets.hazards import Hazard, risk, validation_metrics
 from nas3d.datasets.stereo_layouts import find_pairs
 from nas3d.errors import Nas3dError
 from nas3d.export.tensors import load_groups, save_groups
 from nas3d.runtime.parity import Tolerance
 from nas3d.runtime.runner import Feeds
 from nas3d.runtime.stereo import VIEWS, fill
-from nas3d.runtime.stereo_metrics import disparity_errors
 from nas3d.search_spaces.stereo_ops import Estimate
 from nas3d.tasks.stereo_data import StereoData, StereoOptions, check_batch
 from nas3d.tasks.stereo_loss import photometric_loss, stereo_loss
@@ -135,11 +135,21 @@ class StereoTask(Task):
         return loss
 
     def figures(self, outputs: Iterable[tuple[Any, Batch]]) -> dict[str, float]:
-        rows = [
-            disparity_errors(estimate.disparity.cpu().numpy(), batch["disparity"].cpu().numpy())
+        def plane(tensor: Tensor) -> np.ndarray:
+            return tensor[0, 0].cpu().numpy()
+
+        return validation_metrics(
+            (
+                Hazard(int(batch.get("hazard", Hazard.NONE))),
+                plane(estimate.disparity),
+                plane(estimate.confidence),
+                plane(batch["disparity"]),
+            )
             for estimate, batch in outputs
-        ]
-        return {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}
+        )
+
+    def error(self, figures: dict[str, float]) -> float:
+        return risk(figures)
 
     def graph(self, network: nn.Module, shape: dict[str, Any]) -> nn.Module:
         if shape["max_disparity"] > (reach := getattr(network, "reach", math.inf)):

@@ -12,8 +12,17 @@ import numpy as np
 import torch
 
 from nas3d.artifacts.config import at_least, between
+from nas3d.datasets.hazards import hazard_pairs
+from nas3d.datasets.obstacles import with_obstacles
 from nas3d.datasets.scenes import render_scene
-from nas3d.datasets.stereo_augment import Geometry, photograph, random_crop, rescaled
+from nas3d.datasets.stereo_augment import (
+    Geometry,
+    blinded,
+    photograph,
+    random_crop,
+    random_light,
+    rescaled,
+)
 from nas3d.datasets.stereo_layouts import find_pairs
 from nas3d.datasets.stereo_pairs import Pair, PairFiles, split_by_scene
 from nas3d.datasets.textures import built_in_textures
@@ -21,8 +30,11 @@ from nas3d.errors import Nas3dError
 from nas3d.tasks.task import Batch, spread
 
 _TRAINING, _VALIDATION, _CHECK, _HALVES = range(4)  # random streams, so no scene is in two
+_HAZARDS = _HALVES + 2
+_HAZARD_PAIRS = 6
 _REAL_TEXTURES = 32
 _HARSH_EVERY = 4
+_OBSTACLE_SHARE, _BLINDED_SHARE = 0.5, 0.015
 _KEPT_PIXELS = 1 << 24
 _REAL_VALIDATION_PAIRS = 24
 _REAL_VALIDATION_SIZE = (384, 768)
@@ -95,7 +107,13 @@ class StereoData:
             pair = random_crop(rng, self._read(files), size, reach, options.geometry)
         else:
             pair = render_scene(rng, self._textures, size, reach)
-        return rescaled(photograph(rng, pair), *options.crop)
+        if options.geometry != "varied":
+            return rescaled(photograph(rng, pair), *options.crop)
+        if rng.random() < _OBSTACLE_SHARE:
+            pair = with_obstacles(rng, pair, self._textures, reach)
+        if rng.random() < _BLINDED_SHARE:
+            pair = blinded(rng, pair)
+        return rescaled(photograph(rng, pair, random_light(rng)), *options.crop)
 
     def _read(self, files: PairFiles) -> Pair:
         """A small set is kept in memory, as decoding takes longer than all the rest."""
@@ -105,9 +123,8 @@ class StereoData:
         return pair
 
     def validation_batches(self, stride: int = 1) -> list[Batch]:
-        """One pair each, with truth on the pixels that figures count."""
-        options = self.options
-        batches = []
+        """One pair each, with truth on the pixels that metrics count. The hazards come last."""
+        options, scenes, real = self.options, [], []
         for index in range(0, options.validation_scenes or 4 * (not self.held_out), stride):
             rng = np.random.default_rng([self.seed, _VALIDATION, index])
             pair = render_scene(
@@ -115,14 +132,24 @@ class StereoData:
             )
             # Training's camera is worse than most. Seen through it alone, subnets of high
             # resolution would rank far lower than they do on real pairs.
-            pair = photograph(rng, pair) if index % _HARSH_EVERY == _HARSH_EVERY - 1 else pair
-            batches.append(as_batch([pair._replace(disparity=pair.scored)], options.max_disparity))
+            harsh = index % _HARSH_EVERY == _HARSH_EVERY - 1
+            scenes.append(photograph(rng, pair) if harsh else pair)
         for files in spread(self.held_out, _REAL_VALIDATION_PAIRS)[::stride]:
             pair = files.read()
             if not np.isfinite(pair.scored).any():
                 raise Nas3dError(f"{files.truth} has no valid disparity, so it cannot validate")
-            batches.append(as_batch([_validation_window(pair)], _REAL_VALIDATION_DISPARITY))
+            real.append(_validation_window(pair))
+        batches = [_scored(pair, options.max_disparity) for pair in scenes]
+        batches += [_scored(pair, _REAL_VALIDATION_DISPARITY) for pair in real]
+        rng, reach = np.random.default_rng([self.seed, _HAZARDS]), options.max_disparity + 32
+        backgrounds = spread(real, _HAZARD_PAIRS) or scenes[:_HAZARD_PAIRS]
+        for hazard, pair in hazard_pairs(rng, backgrounds, built_in_textures(), reach - 2):
+            batches.append(_scored(pair, reach) | {"hazard": torch.tensor(hazard)})
         return batches
+
+
+def _scored(pair: Pair, max_disparity: int) -> Batch:
+    return as_batch([pair._replace(disparity=pair.scored)], max_disparity)
 
 
 def check_batch(size: Sequence[int], max_disparity: int) -> Batch:

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from nas3d.runtime.stereo_metrics import THIN_NEARER_PX, THIN_WIDTH_PX
 from nas3d.search_spaces.stereo_ops import Estimate, warp
 
 _DISPARITY_WEIGHT = 4.0
 _HIDDEN_WEIGHT = 0.2  # what only the left camera sees is a guess, and would fill the loss
-_CONFIDENCE_WEIGHT = 0.3
+_THIN_WEIGHT = 5.0  # or a pole would lose its cell's vote to what lies behind it
+_CONFIDENCE_WEIGHT = 0.6
 _NOISE = 20.0  # a window of less variance than this, in grey levels, says little
 _RIGHT_WITHIN_PX = 2  # confidence is the chance of an error below this
 
@@ -32,13 +34,14 @@ def stereo_loss(
     The `robust` loss is the log of the error, and cross-entropy on the scores; else smooth L1.
     """
     known = truth.isfinite()
-    care = torch.where(_hidden(truth) & robust, _HIDDEN_WEIGHT, 1.0)
+    thin = torch.where(_thin(truth) & robust, _THIN_WEIGHT, 1.0)
+    care = torch.where(_hidden(truth) & robust, _HIDDEN_WEIGHT, thin)
     truth = torch.where(known, truth, 0)
     weight = known / known.sum().clamp(min=1)
     right = (estimate.disparity - truth).abs() < _RIGHT_WITHIN_PX
     confidence = estimate.confidence.float().clamp(1e-5, 1 - 1e-5)
-    surprise = -torch.where(right, confidence, 1 - confidence).log()
-    loss = _CONFIDENCE_WEIGHT * (surprise * weight).sum()
+    log_likelihood = torch.where(right, confidence, 1 - confidence).log()
+    loss = -_CONFIDENCE_WEIGHT * (log_likelihood * weight * thin).sum()
     weight = weight * care
 
     stages = (estimate.disparity, *estimate.stages)
@@ -62,7 +65,7 @@ def stereo_loss(
     if robust and estimate.scores is not None:
         target = _level_targets(estimate, truth, weight)
         if teacher and teacher.scores is not None and teacher.scores.shape == target.shape:
-            cells = F.interpolate(care, target.shape[1:3]).permute(0, 2, 3, 1)
+            cells = F.interpolate(care, target.shape[1:3], mode="area").permute(0, 2, 3, 1)
             taught = teacher.scores.detach().softmax(-1) * (cells / cells.numel())
             target, teacher = target.lerp(taught, distill), None
         loss = loss - (target * F.log_softmax(estimate.scores, -1)).sum()
@@ -93,6 +96,13 @@ def _hidden(disparity: Tensor) -> Tensor:
     known = columns.isfinite()
     leftmost_later = torch.where(known, columns, math.inf).flip(3).cummin(3).values.flip(3)
     return known & ((columns < 0) | (columns >= leftmost_later + 1))
+
+
+def _thin(truth: Tensor) -> Tensor:
+    """As `thin_structures`, on the device."""
+    window, padding = (1, THIN_WIDTH_PX), (0, THIN_WIDTH_PX // 2)
+    farthest = -F.max_pool2d(-truth.nan_to_num(math.inf), window, 1, padding)
+    return truth - F.max_pool2d(farthest, window, 1, padding) > THIN_NEARER_PX
 
 
 def _level_targets(estimate: Estimate, truth: Tensor, weight: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ Size = str | Sequence[int] | None
 class Task(ABC):
     name: ClassVar[str]
     objective: ClassVar[str]
-    """The validation figure that search lowers."""
+    """The main validation figure."""
     outputs: ClassVar[tuple[str, ...]]
     """The names of an exported graph's outputs."""
     Options: ClassVar[type[Any]]
@@ -110,6 +110,10 @@ class Task(ABC):
 
     @abstractmethod
     def figures(self, outputs: Iterable[tuple[Any, Batch]]) -> dict[str, float]: ...
+
+    def error(self, figures: dict[str, float]) -> float:
+        """The one number, from a network's validation figures, that search lowers."""
+        return figures[self.objective]
 
     def subnet(self, space: Space, arch: Arch, batches: Iterable[Batch] | None = None) -> nn.Module:
         return space.extract(arch, batches or self.calibration_batches(), self.apply)

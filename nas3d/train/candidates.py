@@ -42,7 +42,7 @@ class Phases:
     task: Task
     device: torch.device
     plan: dict[str, Any]
-    ranks: Ranks = Ranks()  # noqa: RUF009 - it is frozen
+    ranks: Ranks = Ranks()
 
     def choose(self, log_costs: Table) -> Arch:
         """The candidate that validates best after brief training."""
@@ -53,7 +53,7 @@ class Phases:
         if len(archs) == 1:
             return archs[0]
         scores = [
-            self._train(f"candidate-{number}", arch, BRIEF_STEPS)["figures"][self.task.objective]
+            self.task.error(self._train(f"candidate-{number}", arch, BRIEF_STEPS)["figures"])
             for number, arch in enumerate(archs, start=1)
         ]
         return archs[scores.index(min(scores))]
@@ -87,7 +87,7 @@ class Phases:
     def retrained(self) -> list[Arch]:
         """Best first."""
         results = [self._result(path.parent) for path in self.folder.glob(f"{RETRAINED}*/{RESULT}")]
-        results.sort(key=lambda result: result["figures"][self.task.objective])
+        results.sort(key=lambda result: self.task.error(result["figures"]))
         return [result["arch"] for result in results]
 
     def _train(self, name: str, arch: Arch, share: float, keep: bool = False) -> dict[str, Any]:

@@ -7,13 +7,14 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from nas3d.artifacts.config import (
     at_least,
     between,
     build,
     find_config,
+    internal,
     read_config,
     refuse_unknown,
 )
@@ -27,7 +28,14 @@ from nas3d.train.schedule import Decay, Phase
 SHIPPED_START = "shipped"
 _LENGTHS = ("steps", "minutes", "epochs")
 # These may change between the parts of a run. What the paths hold is checked by its hashes.
-_LOCAL = ("data", "labels", "start", "teacher", "device", "threads", "workers", "report")
+_LOCAL = ("data", "labels", "start", "teacher", "device", "threads", "workers", "report", "release")
+
+
+class Release(NamedTuple):
+    """The `identity` of a space, as the file `source` stored it."""
+
+    identity: dict[str, str]
+    source: Path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,11 +51,12 @@ class Config:
     epochs: float | None = at_least(1e-3, default=None)
     start: str | None = None
     start_share: float = between(0, 1, default=0.0)
+    grow: bool = False
     teacher: str | None = None
 
     phases: tuple[Phase, ...] = ()
     shards: int | None = between(1, 4096, default=None)
-    lighten: Literal["yes", "no"] = "no"
+    lighten: bool = False
     optimizer: Literal["muon", "adam", "amsgrad"] = "muon"
     decay: Decay = "linear"
     learning_rate: float = at_least(0, default=1e-2)
@@ -64,10 +73,12 @@ class Config:
     candidates: int = at_least(1, default=4)
     precision: Literal["auto", "bf16", "fp32"] = "auto"
 
-    report: Literal["yes", "no"] = "yes"
+    report: bool = True
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: int | None = at_least(1, default=None)
     workers: int | None = at_least(0, default=None)
+    release: Release | None = internal(default=None)
+    """Of the space, if not its newest: a run keeps the choices that it, or its start, trained."""
 
 
 def load_config(name: str | Path, overrides: Mapping[str, Any]) -> tuple[Config, Task]:
@@ -97,7 +108,8 @@ def as_stored(config: Config, task: Task) -> dict[str, Any]:
 
 
 def fresh_space(config: Config, task: Task) -> Space:
-    return load_space(config.space, task.space_arguments() | config.space_options, config.seed)
+    space = load_space(config.space, task.space_arguments() | config.space_options, config.seed)
+    return space.as_stored(*config.release) if config.release else space
 
 
 def load_pretrained(space: Space) -> None:

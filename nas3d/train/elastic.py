@@ -117,7 +117,7 @@ class Shrinking(Sandwich):
         return [], [{**self.arch, **{name: arch[name] for name in free}} for arch in drawn]
 
     def begin(self, phase: Phase) -> None:
-        for module in self.space.supernet.modules() if phase.sort_channels == "yes" else ():
+        for module in self.space.supernet.modules() if phase.sort_channels else ():
             if callable(sort := getattr(module, "sort_channels", None)):
                 sort()
 

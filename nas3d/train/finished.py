@@ -8,11 +8,11 @@ from pathlib import Path
 from nas3d.artifacts.run import RECORD, SHIPPED_RUN, WEIGHTS, Record, read_scores
 from nas3d.errors import Nas3dError
 from nas3d.export.tensors import load_tensors
-from nas3d.search_spaces import SHIPPED, check_space
+from nas3d.search_spaces import SHIPPED
 from nas3d.space import Space
 from nas3d.tasks.task import Task
 from nas3d.train.candidates import Phases
-from nas3d.train.config import Config, fresh_space, parse_config
+from nas3d.train.config import Config, Release, fresh_space, parse_config
 from nas3d.train.elastic import ELASTIC
 from nas3d.train.plan import pick_device
 
@@ -47,8 +47,8 @@ class TrainedRun:
             file = Path(config.space)
             if str(file.resolve()) != config.space or file.is_relative_to(run.resolve()):
                 raise Nas3dError(f"{run} needs its space's code: pass --space FILE.py:ClassName")
+        config = replace(config, release=Release(record.space, run))
         trained = cls(run, record, config, task, fresh_space(config, task))
-        check_space(trained.space, record.space, run)
         if config.strategy in ELASTIC and len(read_scores(run)) >= (
             record.plan["scored_subnets"] or 1
         ):

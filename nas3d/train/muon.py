@@ -59,7 +59,9 @@ def _orthogonalised(stack: Tensor) -> Tensor:
     if stack.shape[1] > stack.shape[2]:
         return _orthogonalised(stack.mT).mT
     a, b, c = _NEWTON_SCHULZ
-    x = (stack / stack.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).bfloat16()
+    x = stack / stack.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    if x.is_cuda or torch.cpu._is_avx512_bf16_supported():  # other CPUs emulate it, slowly
+        x = x.bfloat16()
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)

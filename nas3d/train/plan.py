@@ -67,7 +67,7 @@ def torch_threads(count: int | None) -> Iterator[None]:
 def size_step(config: Config, task: Task, device: torch.device, ranks: int) -> dict[str, Any]:
     """The run's `precision`, its `shards`, and the task's `options` that had to be lightened."""
     shards, changes = config.shards or ranks, dict[str, Any]()
-    if config.lighten == "yes" and config.epochs is None and task.lighter():
+    if config.lighten and config.epochs is None and task.lighter():
         seconds = 60 * config.minutes * _LIGHT_SHARE if config.minutes else _LIGHT_SECONDS
         space = fresh_space(config, task)
         network, most = space.bind(space.largest()), seconds * _TRAINED_MACS[device.type]
@@ -103,7 +103,7 @@ def count_steps(
 
     def scored_subnets(affordable: float) -> int:
         least, most = _SCORED_SUBNETS
-        usual = 0 if config.start else int(min(max(affordable, least), most))
+        usual = 0 if config.start and not config.grow else int(min(max(affordable, least), most))
         return (config.scored_subnets or usual) if elastic else 0
 
     if config.minutes is None:
@@ -114,7 +114,7 @@ def count_steps(
     step_s, score_s = _rehearse(config, task, device, plan | {"shards": 1}, teacher)
     step_s *= math.ceil(plan["shards"] / ranks)
     left_s = _MARGIN * 60 * config.minutes - (time.monotonic() - started)
-    left_s -= min(_REPORT_SECONDS + score_s, left_s / 3) * (config.report == "yes")
+    left_s -= min(_REPORT_SECONDS + score_s, left_s / 3) * config.report
     scored = scored_subnets(_SCORING_SHARE * left_s / score_s)
     folds = 1 if elastic else len(task.folds())
     candidates = 0 if elastic or not fresh_space(config, task).choices else candidate_count(config)

@@ -24,7 +24,7 @@ class Phase:
     halve_every: float = at_least(1e-3, default=10)
     unlock: tuple[str, ...] = ()
     subnets: int = at_least(1, default=1)
-    sort_channels: Literal["yes", "no"] = "no"
+    sort_channels: bool = False
     loss_weights: tuple[float, ...] = at_least(0, default=())
 
 

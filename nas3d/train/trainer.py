@@ -53,7 +53,7 @@ class Trainer:
         config: Config,
         device: torch.device,
         plan: dict[str, Any],
-        ranks: Ranks = Ranks(),  # noqa: B008 - it is frozen
+        ranks: Ranks = Ranks(),
     ) -> None:
         self.strategy, self.config, self.device, self.ranks = strategy, config, device, ranks
         self.space, self.task, self.shards = strategy.space, strategy.task, plan["shards"]
