@@ -12,10 +12,10 @@ import numpy as np
 from common import SCORED_SIZE, data, extracted, matcher, run_parts, stereo_sets, table
 
 import nas3d
-from nas3d.datasets.stereo_layouts import find_pairs
-from nas3d.runtime.camera.check import check_views
-from nas3d.runtime.camera.formats import read_calibration
-from nas3d.tasks.stereo_evaluation import score_pairs
+from nas3d.stereo.camera.check import check_views
+from nas3d.stereo.camera.formats import read_calibration
+from nas3d.stereo.datasets.layouts import find_pairs
+from nas3d.stereo.evaluation import score_pairs
 
 LENSES = {"plumb_bob": (-0.2, 0.08, 1e-3, -1e-3, 0), "fisheye": (0.05, -0.02, 0.01, 0)}
 TURNS = [cv2.Rodrigues(np.radians(angles))[0] for angles in ((1, -1.5, 0.8), (-1.2, 1, -1))]
@@ -103,7 +103,7 @@ def adapt(folder: Path, truth: bool) -> None:
     print(nas3d.adapt(folder / "kitti", run, truth=truth, minutes=10, threads=1, device="cpu"))
     for budget in ("30ms", "100ms"):
         before, after = (
-            score_pairs(matcher(bundle(folder, budget, source)), pairs[1::2])["bad2"]
+            score_pairs([matcher(bundle(folder, budget, source))], pairs[1::2])[0]["bad2"]
             for source in (None, run)
         )
         rows[budget] = [before, after, 100 * (1 - after / before)]

@@ -15,10 +15,10 @@ import cv2
 import numpy as np
 from common import command, run_parts, table
 
-from nas3d.datasets.phantoms import phantom
-from nas3d.runtime.images import write_disparity
-from nas3d.runtime.scan_files import write_map
-from nas3d.tasks.stereo_data import check_batch
+from nas3d.ct.scans.nifti import write_nifti
+from nas3d.ct.scans.phantoms import phantom
+from nas3d.stereo.data import check_batch
+from nas3d.stereo.images import write_disparity
 
 Lines = Iterator[str]
 FIGURES = ("seconds", "verb_seconds", "peak_gb")
@@ -56,7 +56,7 @@ def ct(here: Path, large: bool) -> Lines:
     for number, path in enumerate(scans):
         path.parent.mkdir(parents=True, exist_ok=True)
         scan = phantom(np.random.default_rng(number), lesion=bool(number % 2))[0]
-        write_map(path, scan.voxels, scan)
+        write_nifti(path, scan.voxels, scan)
     yield f"cohort {here}/scans --out {here}/cohort"
     yield f"search ct data={here}/cohort k_fold=no volume=24x32x32 {QUICK} --out {here}/run"
     yield f"predict {here}/run/bundle {' '.join(map(str, scans))} --out {here}/predictions.csv"

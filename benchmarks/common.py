@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 import nas3d
-from nas3d.datasets.stereo_layouts import find_pairs
-from nas3d.datasets.stereo_pairs import PairFiles
-from nas3d.tasks.stereo_evaluation import score_pairs
+from nas3d.stereo.datasets.layouts import find_pairs
+from nas3d.stereo.datasets.pairs import PairFiles
+from nas3d.stereo.evaluation import Matcher, score_pairs
 
-SCORED_SIZE = "512x1280"  # holds every pair of the sets
+SCORED_SIZE = "544x1280"  # holds every pair of the sets
 # A child's peak memory starts at its parent's, so a small parent stands between.
 _PARENT = (
     "import resource as r, subprocess, sys; subprocess.check_call(sys.argv[1:]); "
@@ -24,7 +24,7 @@ _PARENT = (
 )
 # A command is one call of a verb. This also prints how long that takes, once it is imported.
 _CHILD = (
-    "import sys, time, nas3d, nas3d.cli.main as cli; "
+    "import sys, time, nas3d, nas3d.__main__ as cli; "
     "getattr(nas3d, sys.argv[1].replace('predict', 'load')); start = time.monotonic()\n"
     "try: cli.main()\nfinally: print(time.monotonic() - start)"
 )
@@ -32,6 +32,7 @@ _SETS = {
     "Middlebury": ("middlebury/2003", "middlebury/2005"),
     "MiddEval3": ("middeval3",),
     "KITTI": ("kitti2015",),
+    "ETH3D": ("eth3d",),
 }
 
 
@@ -46,13 +47,12 @@ def stereo_sets() -> dict[str, list[PairFiles]]:
     }
 
 
-def errors(match: Callable[..., np.ndarray], figure: str = "bad2") -> np.ndarray:
-    return np.array([score_pairs(match, pairs)[figure] for pairs in stereo_sets().values()])
+def errors(match: Matcher, figure: str = "bad2") -> np.ndarray:
+    return np.array([score_pairs([match], pairs)[0][figure] for pairs in stereo_sets().values()])
 
 
-def matcher(bundle: Path, backend: str = "cpu") -> Callable[..., np.ndarray]:
-    model = nas3d.load(bundle, backend, check=False)
-    return lambda left, right: model(left, right).disparity
+def matcher(bundle: Path, backend: str = "cpu") -> Matcher:
+    return nas3d.load(bundle, backend, check=False)
 
 
 def extracted(out: Path, **options: Any) -> Path:

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,12 @@ import numpy as np
 import SimpleITK as sitk
 
 import nas3d
-from nas3d.artifacts.cohort import Cohort
-from nas3d.datasets.phantoms import SPACING_MM, phantom
-from nas3d.runtime.class_metrics import Cases, interval
-from nas3d.runtime.scan_files import write_map
-from nas3d.tasks.ct_predictions import tested_cases
+from nas3d.ct.cohort.store import Cohort
+from nas3d.ct.intervals import percentiles
+from nas3d.ct.metrics import Cases
+from nas3d.ct.predictions import tested_cases
+from nas3d.ct.scans.nifti import write_nifti
+from nas3d.ct.scans.phantoms import SPACING_MM, phantom
 
 RIVALS: dict[str, dict[str, Any]] = {
     "searched": {},
@@ -35,7 +37,7 @@ RIVALS: dict[str, dict[str, Any]] = {
 PARTS = (*RIVALS, "nodules", "phantoms")
 
 
-def train(run: Path, seed: int, minutes: float, **keys: Any) -> dict[str, Any]:
+def train(run: Path, seed: int, minutes: float, **keys: Any) -> Mapping[str, Any]:
     return nas3d.search("ct", run, seed=seed, minutes=minutes, threads=1, device="cpu", **keys)
 
 
@@ -46,8 +48,8 @@ def tested(run: Path) -> Cases:
 def difference(first: list[Cases], second: list[Cases]) -> str:
     """Of mean AUCs, with an interval from the same resamples of patients."""
     points = [np.mean([cases.point()["auc"] for cases in side]) for side in (first, second)]
-    draws = [np.mean([cases.resampled()["auc"] for cases in side], 0) for side in (first, second)]
-    return f"{points[0] - points[1]:+.3f} {interval(draws[0] - draws[1])}"
+    draws = [np.mean([cases.resampled_auc() for cases in side], 0) for side in (first, second)]
+    return f"{points[0] - points[1]:+.3f} {percentiles(draws[0] - draws[1])}"
 
 
 def adrenal(runs: Path, data: Path, name: str, seeds: int, minutes: float) -> None:
@@ -72,7 +74,7 @@ def nodules(runs: Path, data: Path, seeds: int, minutes: float) -> None:
         test = train(folder, seed, minutes, data=data / "ct/nodules", k_fold="yes")["test"]
         print(f"nodules, seed {seed}: AUC {test['auc']} {test['auc_ci']} on {test['n']} cases")
     scans = sorted(Cohort.load(folders[0] / "cohort").scans, key=lambda scan: scan["hash"])
-    sizes = np.log([scan["object_size"] for scan in scans])
+    sizes = np.log([scan["survey"]["object_size"] for scan in scans])
     size_alone = Cases.of_scans(
         [int(scan["label"] == "malignant") for scan in scans],
         np.column_stack([-sizes, sizes]),
@@ -90,7 +92,7 @@ def phantoms(runs: Path, seeds: int, minutes: float) -> None:
             train(bundle.parent, seed, minutes)
             for index in range(200):
                 scan, lesion = phantom(np.random.default_rng([10**6, index]), lesion=True)
-                write_map(file, scan.voxels, scan)
+                write_nifti(file, scan.voxels, scan)
                 peak = nas3d.cam(bundle, file, out, target="lesion", overwrite=True)["peak_voxel"]
                 hits += bool(peak and lesion[tuple(peak[::-1])])
             print(f"synthetic phantoms, seed {seed}: CAM's peak in {hits} of 200 unseen lesions")

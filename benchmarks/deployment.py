@@ -17,12 +17,12 @@ from common import SCORED_SIZE, command, data, errors, extracted, matcher, run_p
 from scipy.stats import spearmanr
 
 import nas3d
-from nas3d.datasets.bundled import motorcycle
+from nas3d.backends.registry import local_target, open_runner
+from nas3d.backends.runner import PRECISIONS
+from nas3d.backends.timing import measure, time_in_turn
 from nas3d.extraction.devices import ThisMachine
 from nas3d.extraction.subnets import Subnets
-from nas3d.runtime.backends import local_target, open_runner
-from nas3d.runtime.runner import PRECISIONS
-from nas3d.runtime.timing import measure, time_in_turn
+from nas3d.stereo.datasets.bundled import motorcycle
 from nas3d.train.finished import TrainedRun
 
 BACKENDS = {"fp32": "cpu", "fp16": "torch-cpu", "int8": "torch-cpu"}  # the last two emulate
@@ -34,7 +34,7 @@ def stereo(folder: Path) -> None:
         out = folder / f"100ms-{precision}"
         extracted(out, arch=arch, size=SCORED_SIZE, precision=precision)
         rows[precision] = errors(matcher(out, BACKENDS[precision]))
-    table(["Bad-2 %", "Middlebury", "MiddEval3", "KITTI"], rows)
+    table(["Bad-2 %", "Middlebury", "MiddEval3", "KITTI", "ETH3D"], rows)
 
 
 def ct(folder: Path) -> None:
@@ -45,14 +45,14 @@ def ct(folder: Path) -> None:
                 folder / f"{run.name}-{precision}", run=run, latency="1s", precision=precision
             )
             scans = data() / "ct/adrenalmnist3d_64.npz"
-            row.append(nas3d.evaluate(out, scans, backend=BACKENDS[precision])["auc"])
+            row.append(nas3d.load(out, BACKENDS[precision]).evaluate(scans)["auc"])
     table(["Test AUC", "Seed 0", "Seed 1", "Seed 2"], rows, 4)
 
 
 def latency(folder: Path) -> None:
     os.environ["NAS3D_CACHE"] = tempfile.mkdtemp(dir=folder)  # an old profile would add drift
     run, rng = TrainedRun.open(), np.random.default_rng(10**6)
-    machine = ThisMachine(Subnets(run.task, run.space, run.task.shape()), local_target("cpu"))
+    machine = ThisMachine(Subnets(run.task, run.space), local_target("cpu"))
     subnets, model, times = machine.subnets, machine.latency, []
     for _ in range(50):
         arch = run.space.sample(rng)

@@ -11,9 +11,10 @@ import cv2
 import torch
 
 import nas3d
-from nas3d.datasets.bundled import motorcycle
-from nas3d.runtime.backends import local_target
-from nas3d.runtime.timing import time_in_turn
+from nas3d.backends.registry import local_target
+from nas3d.backends.timing import time_in_turn
+from nas3d.extraction.exporter import exporter_of
+from nas3d.stereo.datasets.bundled import motorcycle
 from nas3d.train.finished import TrainedRun
 
 
@@ -29,7 +30,9 @@ def main() -> None:
     def report(name: str) -> None:
         model = nas3d.load(args.out / name)
         called = time_in_turn({name: partial(model, *views)}, 200)[name]
-        print(name, nas3d.profile(args.out / name)["latency"], "from Python:", called, flush=True)
+        print(
+            name, nas3d.profile(args.out / name).get("latency"), "from Python:", called, flush=True
+        )
 
     nas3d.extract(args.out / "largest-fp16", arch="largest", precision="fp16")
     report("largest-fp16")
@@ -45,8 +48,9 @@ def main() -> None:
         report(f"{arch}-{precision}")
 
     run = TrainedRun.open()
-    shape, network = run.task.shape(), run.task.subnet(run.space, run.space.largest()).cuda()
-    graph, inputs = run.task.graph(network, shape), run.task.check_inputs(shape).values()
+    exporter = exporter_of(run.task)
+    shape, network = exporter.shape(), run.task.subnet(run.space, run.space.largest()).cuda()
+    graph, inputs = exporter.graph(network, shape), exporter.check_inputs(shape).values()
     with torch.no_grad():
         eager = {
             "largest-fp32, eager": lambda: [y.cpu() for y in graph(*(x.cuda() for x in inputs))]

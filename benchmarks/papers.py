@@ -12,9 +12,9 @@ import torch
 from common import data, run_parts, table
 
 import nas3d
+from nas3d.backends.registry import local_target, open_runner
+from nas3d.backends.timing import time_in_turn
 from nas3d.extraction.subnets import Subnets
-from nas3d.runtime.backends import local_target, open_runner
-from nas3d.runtime.timing import time_in_turn
 from nas3d.train.config import fresh_space, load_config
 from nas3d.train.finished import TrainedRun
 
@@ -44,13 +44,15 @@ def speed(_: Path) -> None:
         config, task = load_config(recipe, few | {"space_options": options})
         space = fresh_space(config, task)
         subnets, arch = (
-            Subnets(task, space, task.shape()),
+            Subnets(task, space),
             space.sample(np.random.default_rng(), size),
         )
         exported = subnets.export(arch)
         calls: dict[str, Any] = {
             "graph": partial(open_runner(exported.onnx, local_target("cpu")), subnets.feeds),
-            "eager": partial(task.graph(exported.network, subnets.shape), *subnets.inputs.values()),
+            "eager": partial(
+                subnets.exporter.graph(exported.network, subnets.shape), *subnets.inputs.values()
+            ),
         }
         cost, times = subnets.cost(arch), time_in_turn(calls, 20, 4)
         rows[name] = [
@@ -70,6 +72,7 @@ def learn(folder: Path, name: str) -> None:
     if name == "easnet":  # its smallest subnet alone
         keys["pinned"] = fresh_space(*load_config(name, {})).smallest()
     result = nas3d.search(name, folder / name, threads=1, device="cpu", **keys)
+    assert result["kind"] == "supernet"
     truths = [
         b["disparity"].numpy() for b in TrainedRun.open(folder / name).task.validation_batches()
     ]

@@ -19,11 +19,11 @@ from common import SCORED_SIZE, command, errors, extracted, matcher, run_parts, 
 from matplotlib.figure import Figure
 
 import nas3d
-from nas3d.datasets.bundled import motorcycle
-from nas3d.runtime.backends import local_target, open_runner
-from nas3d.runtime.sgbm import Sgbm
-from nas3d.runtime.timing import time_in_turn
-from nas3d.tasks.stereo_evaluation import score_pairs
+from nas3d.backends.registry import local_target, open_runner
+from nas3d.backends.timing import time_in_turn
+from nas3d.stereo.datasets.bundled import motorcycle
+from nas3d.stereo.evaluation import score_pairs
+from nas3d.stereo.sgbm import Sgbm
 
 SUBNETS = {
     "100ms": "--latency=100ms",  # first, so it pays for profiling the device
@@ -85,7 +85,10 @@ def frontier(folder: Path) -> None:
     sets, rows = stereo_sets(), {}
     unmasked = [replace(pair, mask=None, right_truth=None) for pair in sets["Middlebury"]]
     for name, match in matchers.items():
-        more = score_pairs(match, unmasked)["bad2"], score_pairs(match, sets["KITTI"])["d1"]
+        more = (
+            score_pairs([match], unmasked)[0]["bad2"],
+            score_pairs([match], sets["KITTI"])[0]["d1"],
+        )
         rows[name] = [*bad[name], shares[name], *more]
     table(["Bad-2 %", *sets, "Share of SGBM's", "Middlebury with occluded", "KITTI D1"], rows)
 

@@ -14,13 +14,14 @@ from common import data, run_parts, table
 
 import nas3d
 from nas3d.artifacts.run import read_scores
+from nas3d.backends.registry import local_target
+from nas3d.backends.timing import time_in_turn
 from nas3d.extraction.accuracy import AccuracyModel
 from nas3d.extraction.devices import ThisMachine
 from nas3d.extraction.evolution import evolve
 from nas3d.extraction.subnets import Subnets
 from nas3d.extraction.tuners import searcher_named
-from nas3d.runtime.backends import local_target
-from nas3d.runtime.timing import time_in_turn
+from nas3d.pipelines.plan import size_step
 from nas3d.space import Arch, Space
 from nas3d.train.config import fresh_space, load_config
 from nas3d.train.elastic import Sandwich
@@ -38,7 +39,7 @@ Measure = Callable[[Arch], float]
 def shipped() -> tuple[Space, Measure, Measure]:
     """The space, and a subnet's predicted error and milliseconds."""
     run = TrainedRun.open()
-    subnets = Subnets(run.task, run.space, run.task.shape())
+    subnets = Subnets(run.task, run.space)
     latency = ThisMachine(subnets, local_target("cpu")).latency
     error = AccuracyModel(run.space, read_scores(run.folder), run.task.error)
     return run.space, error, lambda arch: latency(subnets.cost(arch))
@@ -120,7 +121,7 @@ def step(_: Path) -> None:
     drawn: list[Arch] = [space.sample(np.random.default_rng(0)) | sandwich.pinned]
     sandwich.archs = lambda rng, now: (ends, drawn)  # type: ignore[method-assign]
     strategies = [sandwich, *(Strategy(space, task, arch) for arch in ends + drawn)]
-    plan = {"shards": 1, "precision": "bf16"}
+    plan = size_step(config, task, torch.device("cpu"), 1)
     trainers = [Trainer(each, config, torch.device("cpu"), plan) for each in strategies]
     calls = {str(n): partial(trainer.step, shards, now) for n, trainer in enumerate(trainers)}
     together, *apart = (timing.median_ms for timing in time_in_turn(calls, 10, 2).values())

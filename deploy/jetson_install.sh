@@ -17,3 +17,6 @@ if [ "$linux" -eq 36 ]; then cuda='cuda-python>=12.6.1,<12.7'; else cuda='cuda-b
 "${PYTHON:-python3}" -m venv --system-site-packages "$venv"
 "$venv/bin/pip" install "$clone" "$cuda"
 "$venv/bin/nas3d" doctor
+"$venv/bin/python" -c 'import nas3d, sys; sys.exit(not nas3d.doctor()["backends"]["tensorrt"]["ready"])' ||
+  fail "TensorRT does not run here; its line above gives the cause"
+echo "Before each use, run: . $venv/bin/activate"

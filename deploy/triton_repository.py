@@ -11,7 +11,7 @@ from pathlib import Path
 from nas3d import Nas3dError
 from nas3d.artifacts.bundle import ENGINE, MODEL, Bundle
 from nas3d.artifacts.files import new_results, write_atomically
-from nas3d.runtime.engine import engine_record
+from nas3d.backends.engine import engine_record
 
 CONFIG, VERSION = "config.pbtxt", "1"
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 INSTALL_TRAIN = "pip install '.[train]'"
-ASK_DOCTOR = "`nas3d doctor` gives the command for this machine"
 TRAIN_EXTRA = {"torch", "jinja2", "matplotlib", "onnx", "safetensors", "skimage", "tensorboard"}
 
 
@@ -12,13 +11,19 @@ class Nas3dError(Exception):
     """Bad input or an unmet request. The message names the file or field, and the cause."""
 
 
-class NotInstalled(Nas3dError):
-    def __init__(self, cause: str, advice: str) -> None:
-        super().__init__(cause, advice)
-        self.cause = cause
+class Unavailable(Nas3dError):
+    """This machine cannot do something, for a `cause` that a `command` may mend."""
+
+    def __init__(self, cause: str, command: str = "") -> None:
+        super().__init__(cause, command)
+        self.cause, self.command = cause, command
 
     def __str__(self) -> str:
-        return ". ".join(self.args)
+        return self.cause + (f". In a clone of nas3d, run: {self.command}" if self.command else "")
+
+
+class NotInstalled(Unavailable):
+    """It is absent, rather than broken."""
 
 
 @contextmanager
@@ -28,6 +33,4 @@ def needing_train_extra(feature: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in TRAIN_EXTRA:
             raise
-        raise NotInstalled(
-            f"{feature} needs {error.name}", f"In a clone of nas3d, run: {INSTALL_TRAIN}"
-        ) from error
+        raise NotInstalled(f"{feature} needs {error.name}", INSTALL_TRAIN) from error

@@ -9,13 +9,16 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+import torch
 from hypothesis import settings
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import nas3d
-from nas3d.runtime.images import write_disparity
-from nas3d.runtime.scan import Scan
-from nas3d.runtime.scan_files import write_map
+from nas3d.artifacts.run import CHECKPOINT, WEIGHTS, read_scores
+from nas3d.artifacts.tensors import load_tensors
+from nas3d.ct.scans.nifti import write_nifti
+from nas3d.ct.scans.scan import Scan
+from nas3d.stereo.images import write_disparity
 from nas3d.train.finished import TrainedRun
 from nas3d.train.trainer import Trainer
 
@@ -35,7 +38,7 @@ TINY = {
 }
 WITHOUT_TORCH = (
     "-c",
-    "import sys, nas3d.errors, nas3d.cli.main as cli\n"
+    "import sys, nas3d.errors, nas3d.__main__ as cli\n"
     "from importlib.machinery import PathFinder as Finder\n"
     "find, absent = Finder.find_spec, nas3d.errors.TRAIN_EXTRA\n"
     "Finder.find_spec = lambda name, *rest: None if name in absent else find(name, *rest)\n"
@@ -85,6 +88,13 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def assert_same_run(run, reference):
+    for name in (WEIGHTS, CHECKPOINT):
+        found, expected = load_tensors(run / name), load_tensors(reference / name)
+        torch.testing.assert_close(found, expected, atol=0, rtol=0)
+    assert read_scores(run) == read_scores(reference)
+
+
 def shifted_pair(height, width, disparity, seed=0):
     """A textured wall at one disparity."""
     noise = np.random.default_rng(seed).integers(0, 256, (height, width + disparity, 3), np.uint8)
@@ -125,7 +135,7 @@ def write_volume(path, seed, bright=False, shape=(8, 12, 12), spacing=(2.0, 1.0,
     voxels = np.random.default_rng(seed).normal(-500, 100, shape).round().astype(np.float32)
     voxels[2:6, 3:8, 3:8] += 900 * bright
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_map(path, voxels, Scan(voxels, np.diag(spacing)[:, ::-1], np.zeros(3)))
+    write_nifti(path, voxels, Scan(voxels, np.diag(spacing)[:, ::-1], np.zeros(3)))
     return path
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from nas3d.runtime import hardware
+from nas3d.backends import hardware
 
 
 class Cuda:
@@ -21,7 +21,7 @@ class Cuda:
 
     def __init__(self):
         self.host, self.device, self.queue = {}, {}, []
-        self.graph_launches, self.can_capture = 0, True
+        self.graph_launches, self.can_capture, self.status = 0, True, 0
 
     @staticmethod
     def _allocate(memory, size):
@@ -35,6 +35,7 @@ class Cuda:
             "cudaMallocHost": lambda size: self._allocate(self.host, size),
             "cudaFree": lambda address: (0, self.device.pop(address)),
             "cudaFreeHost": lambda address: (0, self.host.pop(address)),
+            "cudaGetDeviceCount": lambda: (self.status, 1),
             "cudaStreamCreate": lambda: (0, 7),
             "cudaGraphInstantiate": lambda graph, flags: (0, graph),
         }

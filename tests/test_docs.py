@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from nas3d.artifacts.config import config_keys
 from nas3d.cli.main import app
 from nas3d.extraction import devices
-from nas3d.tasks.registry import TASKS, task_named
+from nas3d.products import PRODUCTS
 from nas3d.train.config import Config
 from nas3d.train.schedule import Phase
 
@@ -28,7 +28,7 @@ def test_the_guides_example_runs():
 
 def test_every_config_key_is_documented():
     text = (ROOT / "docs/configs.md").read_text()
-    for kind in (Config, Phase, *(task_named(name).Options for name in TASKS)):
+    for kind in (Config, Phase, *(product.task().Options for product in PRODUCTS.values())):
         assert not [field.name for field in config_keys(kind) if f"`{field.name}`" not in text]
 
 

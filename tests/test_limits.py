@@ -12,7 +12,7 @@ from conftest import ROOT, assert_one_error, command, write_volume
 CAPPED = (
     "-c",
     "import resource as r; r.setrlimit(r.RLIMIT_DATA, (2 << 30, 2 << 30)); "
-    "import nas3d.cli.main as cli; cli.main()",
+    "import nas3d.__main__ as cli; cli.main()",
 )
 STEREO, CT = ROOT / "tests/stored/1/bundle", ROOT / "tests/stored/1/run/bundle"
 

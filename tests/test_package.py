@@ -5,7 +5,8 @@ import zipfile
 
 from conftest import ROOT, command
 
-from nas3d.artifacts.run import SHIPPED_RUN, Record
+from nas3d.artifacts.run import Record
+from nas3d.products import SHIPPED_RUN
 from nas3d.train.config import as_stored, load_config, parse_config
 
 

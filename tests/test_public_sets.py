@@ -10,16 +10,16 @@ from test_stereo_data import write
 
 import nas3d
 from nas3d import Nas3dError
-from nas3d.datasets.scan_listing import list_scans
-from nas3d.datasets.stereo_layouts import find_pairs
-from nas3d.runtime.images import read_disparity
-from nas3d.runtime.scan_files import read_scan
-from nas3d.tasks.stereo_data import StereoData, StereoOptions
+from nas3d.ct.cohort.sources import list_scans
+from nas3d.ct.scans.files import read_scan
+from nas3d.stereo.data import StereoData, StereoOptions
+from nas3d.stereo.datasets.layouts import find_pairs
+from nas3d.stereo.images import read_disparity
 
 VIEW = np.zeros((2, 3, 3), np.uint8)
 
 
-def test_s9_sintels_colours_are_digits_and_its_masks_hide_pixels(tmp_path):
+def test_sintels_colours_are_digits_and_its_masks_hide_pixels(tmp_path):
     frame, flagged = "alley_1/frame_0001.png", np.array([[0, 255, 0], [0, 0, 0]], np.uint8)
     views = [f"{look}_{side}" for look in ("clean", "final") for side in ("left", "right")]
     files = dict.fromkeys(views, VIEW) | {"disparities": VIEW + np.uint8([0, 32, 100])}  # as BGR

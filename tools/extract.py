@@ -1,6 +1,6 @@
 """The same as `nas3d extract`."""
 
-from nas3d.cli.main import main
+from nas3d.__main__ import main
 
 if __name__ == "__main__":
     main("extract")

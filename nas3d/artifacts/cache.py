@@ -6,15 +6,15 @@ import hashlib
 import json
 import logging
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from nas3d.artifacts.files import write_atomically
 
 log = logging.getLogger("nas3d")
 
 
-def cache_file(kind: str, setting: dict[str, Any], suffix: str) -> Path:
+def cache_file(kind: str, setting: Mapping[str, object], suffix: str) -> Path:
     """Where the result for `setting`, which names all that decides it, is kept."""
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     key = hashlib.sha256(json.dumps(setting, sort_keys=True).encode()).hexdigest()[:16]

@@ -10,20 +10,21 @@ import json
 import os
 import re
 import shutil
+import tempfile
 import uuid
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
+import portalocker
 
 from nas3d.errors import Nas3dError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _WHOLE = ".whole"
 
 
@@ -53,9 +54,32 @@ def check_free(folder: Path, names: Sequence[str], overwrite: bool | None) -> No
         raise Nas3dError(f"{folder} already holds {taken[-1]}: choose another --out{option}")
 
 
+def protect(inputs: Iterable[Path], outputs: Iterable[Path]) -> None:
+    """Refuse `outputs` that would replace one of `inputs`, by whatever name or link."""
+    taken = [output for output in outputs if output.exists()]
+    for source, output in itertools.product(filter(Path.exists, inputs) if taken else (), taken):
+        if output.samefile(source):
+            raise Nas3dError(f"{output} is an input, so it is not replaced: choose another --out")
+
+
+def check_file(file: Path, overwrite: bool, inputs: Sequence[Path], mark: bytes = b"") -> None:
+    """Refuse to write the result `file` over one of `inputs`, or unasked over anything.
+
+    All that an input folder holds is input, but for an earlier result, which starts with `mark`.
+    """
+    if file.is_dir():
+        raise Nas3dError(f"{file} is a folder: name a file")
+    if file.is_file():
+        with file.open("rb") as opened:
+            if not mark or mark not in opened.read(1024):
+                inside = any(file.resolve().is_relative_to(each.resolve()) for each in inputs)
+                protect([file] if inside else inputs, [file])
+    check_free(file.parent, [file.name], overwrite)
+
+
 @contextmanager
 def new_results(folder: Path, names: Sequence[str], overwrite: bool | None) -> Iterator[Path]:
-    """A draft folder, whose `names` all reach `folder` if the block ends well."""
+    """A draft, whose `names` all reach `folder` if the block ends well. Nothing is deleted."""
     settle(folder)
     check_free(folder, names, overwrite)
     place = folder.resolve()
@@ -71,10 +95,7 @@ def new_results(folder: Path, names: Sequence[str], overwrite: bool | None) -> I
             if not place.exists():
                 draft.rename(place)
                 return
-            stale = [place / name for name in names if not (draft / name).exists()]
             draft.rename(place / f".{names[-1]}{_WHOLE}")
-            for file in filter(Path.is_file, stale):
-                file.unlink()
             settle(place)
         except OSError as error:
             if error.errno == errno.ENOSPC:
@@ -99,16 +120,35 @@ def settle(folder: Path) -> None:
 @contextmanager
 def locked(folder: Path, file: Path | None = None) -> Iterator[None]:
     """Only one process at a time writes `folder`."""
-    lock = filelock.FileLock(file or folder / ".lock", timeout=0)
-    try:
-        lock.acquire()
-    except filelock.Timeout as error:
-        raise Nas3dError(f"{folder} is in use by another process") from error
-    try:
-        yield
-    finally:
-        lock.release()
-        Path(lock.lock_file).unlink(missing_ok=True)
+    path = file or folder / ".nas3d.lock"
+    while True:
+        with path.open("a") as held:
+            try:
+                portalocker.lock(held, portalocker.LOCK_EX | portalocker.LOCK_NB)
+            except portalocker.LockException as error:
+                raise Nas3dError(f"{folder} is in use by another process") from error
+            if os.fstat(held.fileno()).st_nlink:  # or its last holder has just removed it
+                try:
+                    yield
+                finally:
+                    with suppress(OSError):
+                        path.unlink()
+                return
+
+
+@contextmanager
+def plain_name(path: Path) -> Iterator[str]:
+    """A name for `path` that C++ libraries can take. They crash on one that is not UTF-8."""
+    if not re.search("[\udc80-\udcff]", str(path.absolute())):
+        yield str(path.absolute())
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        link = Path(scratch, "folder")
+        link.symlink_to(path.absolute().parent)
+        if (name := path.name.encode(errors="replace").decode()) != path.name:
+            Path(scratch, name).symlink_to(path.absolute())
+            link = Path(scratch)
+        yield str(link / name)
 
 
 def walk(root: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
@@ -134,7 +174,9 @@ def naturally(name: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(20), name.casefold())
 
 
-def json_bytes(content: dict[str, Any], sealed: bool = False, indent: int | None = 1) -> bytes:
+def json_bytes(
+    content: Mapping[str, object], sealed: bool = False, indent: int | None = 1
+) -> bytes:
     """A `sealed` file holds a checksum of its own content."""
     seal = {"seal": _seal(content)} if sealed else {}
     text = json.dumps({"format_version": FORMAT_VERSION, **content, **seal}, indent=indent)
@@ -142,7 +184,7 @@ def json_bytes(content: dict[str, Any], sealed: bool = False, indent: int | None
 
 
 def write_json(
-    path: Path, content: dict[str, Any], sealed: bool = False, indent: int | None = 1
+    path: Path, content: Mapping[str, object], sealed: bool = False, indent: int | None = 1
 ) -> None:
     write_atomically(path, json_bytes(content, sealed, indent))
 
@@ -155,9 +197,9 @@ def read_json(path: Path, fields: Mapping[str, type], sealed: bool = False) -> d
         raise Nas3dError(f"{path} is damaged: it is not JSON ({error})") from error
     if not isinstance(content, dict) or "format_version" not in content:
         raise Nas3dError(f"{path} is damaged, or not from nas3d: it has no format_version")
-    if (version := content.pop("format_version")) != FORMAT_VERSION:
+    if (version := content.pop("format_version")) not in range(1, FORMAT_VERSION + 1):
         raise Nas3dError(
-            f"{path} has format {version}, and this nas3d reads {FORMAT_VERSION}: upgrade nas3d"
+            f"{path} has format {version}, newer than this nas3d's {FORMAT_VERSION}: upgrade nas3d"
         )
     if missing := [
         name for name, kind in fields.items() if not isinstance(content.get(name), kind)
@@ -168,7 +210,7 @@ def read_json(path: Path, fields: Mapping[str, type], sealed: bool = False) -> d
     return content
 
 
-def _seal(content: dict[str, Any]) -> str:
+def _seal(content: Mapping[str, object]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -187,15 +229,8 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def checksum(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-def seen_test(seen: Mapping[str, Any]) -> Callable[[str], bool]:
-    """Whether a model, or one that it descends from, saw the case with a given digest."""
-    parts = [(part["salt"], set(part["hashes"])) for part in (seen, *seen.get("inherited", ()))]
-    return lambda digest: any(salted(digest, salt) in hashes for salt, hashes in parts)
-
-
-def salted(digest: str, salt: str) -> str:
-    """Says whether a model saw a case, without saying anything else about it."""
-    return hashlib.sha256(f"{salt}{digest}".encode()).hexdigest()[:16]
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            digest.update(block)
+    return digest.hexdigest()

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
+from nas3d.artifacts.bundle import Conditions, Shape, TargetRecord
 from nas3d.artifacts.files import checksum, json_bytes, read_json
 from nas3d.errors import Nas3dError
 
@@ -17,7 +18,7 @@ PROBE_FILES = (PROBE_GRAPHS, PROBE_INPUTS, TRTEXEC_SCRIPT, PROBE_INDEX)
 
 
 class Probe(TypedDict):
-    arch: dict[str, Any]
+    arch: dict[str, int | float | str]
     median_ms: float
     p95_ms: float
 
@@ -25,11 +26,9 @@ class Probe(TypedDict):
 @dataclass(frozen=True)
 class Profile:
     space: dict[str, str]
-    shape: dict[str, Any]
-    target: dict[str, Any]
-    """`backend`, `device`, `precision` and `threads`."""
-    conditions: dict[str, Any]
-    """`power_mode` and `versions`."""
+    shape: Shape
+    target: TargetRecord
+    conditions: Conditions
     probes: list[Probe]
 
     def to_bytes(self) -> bytes:

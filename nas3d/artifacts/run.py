@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from nas3d.artifacts.files import read_json, settle, write_json
+from nas3d.artifacts.seen import Seen
 from nas3d.errors import Nas3dError
 
-SHIPPED_RUN = Path(__file__).parent.parent / "pretrained" / "stereo"
 RECORD = "run.json"
 CHECKPOINT = "checkpoint.safetensors"
 WEIGHTS = "supernet.safetensors"
@@ -35,9 +35,29 @@ FILES = (
     COSTS,
     SEARCH,
     BUNDLE,
+    REPORT,
+    PREDICTIONS,
     RESULT,
     RECORD,
 )
+
+
+class Plan(TypedDict):
+    """What a config came to."""
+
+    precision: str
+    shards: int
+    options: dict[str, object]
+    """Those of the task's that had to be lightened."""
+    steps: int
+    scored_subnets: int
+
+
+class Score(TypedDict):
+    """A network, and its validation metrics."""
+
+    arch: dict[str, int | float | str]
+    figures: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -48,10 +68,8 @@ class Record:
     """Every key that decides the result, but not `data`: `seen` identifies that."""
     space: dict[str, str]
     """Its `name` and `fingerprint`."""
-    plan: dict[str, Any]
-    """What the config came to: `steps`, `shards`, `scored_subnets`, `precision`, `options`."""
-    seen: dict[str, Any]
-    """A `salt`, and the salted `hashes` of the cases that train or validate."""
+    plan: Plan
+    seen: Seen
 
     def save(self, run: Path) -> None:
         write_json(run / RECORD, asdict(self), sealed=True)
@@ -66,11 +84,11 @@ class Record:
         return cls(*(content[name] for name in names))
 
 
-def read_scores(run: Path) -> list[dict[str, Any]]:
-    """The subnets validated so far: each one's `arch` and `figures`."""
+def read_scores(run: Path) -> list[Score]:
+    """The subnets validated so far."""
     path = run / SCORES
     return read_json(path, {"subnets": list}, sealed=True)["subnets"] if path.exists() else []
 
 
-def write_scores(run: Path, subnets: list[dict[str, Any]]) -> None:
+def write_scores(run: Path, subnets: list[Score]) -> None:
     write_json(run / SCORES, {"subnets": subnets}, indent=None, sealed=True)

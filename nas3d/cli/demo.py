@@ -3,47 +3,65 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
 import cv2
 import numpy as np
 
 import nas3d
+from nas3d.artifacts.bundle import TargetRecord
 from nas3d.artifacts.files import check_free
-from nas3d.datasets.bundled import motorcycle
-from nas3d.datasets.phantoms import phantom
+from nas3d.backends.timing import time_in_turn
+from nas3d.ct.cam.explain import CamResult
+from nas3d.ct.scans.nifti import write_nifti
+from nas3d.ct.scans.phantoms import phantom
 from nas3d.errors import needing_train_extra
-from nas3d.runtime.prediction import OUTPUTS
-from nas3d.runtime.scan_files import write_map
-from nas3d.runtime.sgbm import Sgbm
-from nas3d.runtime.stereo_metrics import disparity_errors
-from nas3d.runtime.timing import time_in_turn
+from nas3d.pipelines.results import SearchResult
+from nas3d.stereo.datasets.bundled import motorcycle
+from nas3d.stereo.metrics import disparity_errors
+from nas3d.stereo.result_folder import OUTPUTS
+from nas3d.stereo.sgbm import Sgbm
 
 _UNSEEN_PHANTOM = (1, 0)  # the search makes its phantoms from seed 0
 
 
-def run_demo(out: Path | None, latency: str, ct_minutes: float) -> dict[str, Any]:
+class CtDemo(TypedDict):
+    search: SearchResult
+    cam: CamResult
+    peak_in_lesion: bool
+
+
+class DemoResult(TargetRecord):
+    out: str
+    size: tuple[int, ...]
+    nas3d: dict[str, float]
+    sgbm: dict[str, float]
+    ct: CtDemo | None
+
+
+def run_demo(out: Path | None, latency: str, ct_minutes: float) -> DemoResult:
     if out is None:
         names = (Path(f"demo-{n}" if n > 1 else "demo") for n in itertools.count(1))
         out = next(name for name in names if not name.exists())
     check_free(out, ("bundle", "ct", *OUTPUTS.values()), overwrite=None)
-    result = {"out": str(out)} | _stereo(out, latency)
-    return result | ({"ct": _ct(out / "ct", ct_minutes)} if ct_minutes else {})
+    result = _stereo(out, latency)
+    return result | {"ct": _ct(out / "ct", ct_minutes) if ct_minutes else None}
 
 
-def _ct(out: Path, minutes: float) -> dict[str, Any]:
+def _ct(out: Path, minutes: float) -> CtDemo:
     search = nas3d.search("ct", out / "run", minutes=minutes)
     scan, lesion = phantom(np.random.default_rng(_UNSEEN_PHANTOM), lesion=True)
-    write_map(out / "synthetic.nii.gz", scan.voxels, scan)
+    write_nifti(out / "synthetic.nii.gz", scan.voxels, scan)
     cam = nas3d.cam(out / "run/bundle", out / "synthetic.nii.gz", out / "cam", target="lesion")
     hit = bool(cam["peak_voxel"] and lesion[tuple(cam["peak_voxel"][::-1])])
     return {"search": search, "cam": cam, "peak_in_lesion": hit}
 
 
-def _stereo(out: Path, latency: str) -> dict[str, Any]:
+def _stereo(out: Path, latency: str) -> DemoResult:
     with needing_train_extra("demo"):
         left, right, truth, _ = motorcycle()
     nas3d.extract(out / "bundle", latency=latency, size=truth.shape, backend="cpu")
@@ -51,9 +69,9 @@ def _stereo(out: Path, latency: str) -> dict[str, Any]:
     prediction = model(left, right)
     prediction.save(out)
     cv2.setNumThreads(model.target.threads)
-    maps = {"nas3d": prediction.disparity, "sgbm": sgbm(left, right)}
-    # SGBM is timed bare, without the padding and hole filling that its figures gain from.
-    calls: dict[str, Any] = {
+    maps = {"nas3d": prediction.disparity, "sgbm": sgbm(left, right).disparity}
+    # SGBM is timed bare, without the padding and hole filling that its metrics gain from.
+    calls: dict[str, Callable[[], object]] = {
         "nas3d": partial(model, left, right),
         "sgbm": partial(sgbm.matcher.compute, left, right),
     }
@@ -61,4 +79,4 @@ def _stereo(out: Path, latency: str) -> dict[str, Any]:
         name: disparity_errors(maps[name], truth) | asdict(times)
         for name, times in time_in_turn(calls, rounds=15).items()
     }
-    return {"size": truth.shape} | asdict(model.target) | rows
+    return cast(DemoResult, {"out": str(out), "size": truth.shape} | model.target.record() | rows)

@@ -1,7 +1,7 @@
 """The commands that take a network to a device."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -22,6 +22,9 @@ from nas3d.cli.options import (
     show,
 )
 from nas3d.errors import Nas3dError
+
+if TYPE_CHECKING:
+    from nas3d.artifacts.bundle import Latency
 
 
 @app.command(epilog="Example: nas3d probes --size 480x640 --precision fp16 --out probes")
@@ -52,23 +55,26 @@ def profile(
 ) -> None:
     """Time probes into a profile of this device, or time a bundle against its budget."""
     result = nas3d.profile(source, out, backend=backend, threads=threads, overwrite=overwrite)
-    show(result, as_json, summaries.profile if out else summaries.timed_bundle)
-    _require_budget(result)
+    if result["kind"] == "profile":
+        show(result, as_json, summaries.profile)
+    else:
+        show(result, as_json, summaries.timed_bundle)
+        _require_budget(source, result["latency"])
 
 
 @app.command(epilog="Example: nas3d build model")
 def build(bundle: BundlePath, overwrite: Overwrite = False, as_json: Json = False) -> None:
     """Build a bundle's TensorRT engine on this device, check it and time it."""
     result = nas3d.build(bundle, overwrite=overwrite)
-    show(result, as_json, summaries.timed_bundle)
-    _require_budget(result)
+    show(result, as_json, summaries.build)
+    _require_budget(bundle, result["latency"])
 
 
-def _require_budget(result: dict[str, Any]) -> None:
-    if (latency := result.get("latency", {})).get("over_budget"):
+def _require_budget(bundle: Path, latency: "Latency") -> None:
+    if latency.get("over_budget"):
         budget, found = latency["budget_ms"], latency["p95_ms"]
         raise Nas3dError(
-            f"{result['bundle']} is over its {budget:g} ms budget here, at {found:.1f} ms. Check "
+            f"{bundle} is over its {budget:g} ms budget here, at {found:.1f} ms. Check "
             "the power mode and other load, then profile this device and extract again"
         )
 

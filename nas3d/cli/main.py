@@ -9,7 +9,7 @@ import typer
 
 import nas3d
 from nas3d.artifacts.progress import speaks
-from nas3d.cli import device_commands, summaries  # noqa: F401 - it adds its commands
+from nas3d.cli import ct_summaries, device_commands, summaries  # noqa: F401 - it adds its commands
 from nas3d.cli.options import (
     Backend,
     BundlePath,
@@ -20,6 +20,7 @@ from nas3d.cli.options import (
     Labels,
     MaxDisparity,
     Overwrite,
+    Positive,
     Resized,
     Size,
     Space,
@@ -96,7 +97,9 @@ def extract(
     threads: Threads = None,
     precision: Annotated[str | None, option("fp32 (the default), fp16 or int8.")] = None,
     profile: Annotated[Path | None, option("Extract for the device that made this file.")] = None,
-    data: Annotated[Path | None, option("Pairs or scans that calibrate int8.")] = None,
+    data: Annotated[
+        list[Path] | None, option("Calibrates int8; or a Gumbel run's own, to retrain.")
+    ] = None,
     space: Space = None,
     searcher: Annotated[
         str, option("evolution, random, nni-tpe, nni-evolution or nni-random.")
@@ -126,8 +129,8 @@ def extract(
         seed=seed,
         overwrite=overwrite,
     )
-    result = {"bundle": str(out)} | {key: manifest[key] for key in manifest if key != "seen"}
-    show(result, as_json, summaries.extract)
+    result = {"bundle": str(out)} | {key: value for key, value in manifest.items() if key != "seen"}
+    show(result, as_json, lambda _: summaries.extract(manifest, out))
 
 
 @app.command(
@@ -150,7 +153,7 @@ def predict(
     resized: Resized = False,
     rectified: Annotated[bool, option("The views are rectified already.", "--rectified")] = False,
     check: Check = True,
-    min_confidence: Annotated[float | None, option("For the cloud. Default: 0.8.")] = None,
+    min_confidence: Annotated[float | None, option("For depth. Default: 0.8.")] = None,
     write: Annotated[str | None, option("Only these, such as depth,confidence.")] = None,
     frames: Annotated[int | None, option("Stop after this many.", min=1)] = None,
     backend: Backend = None,
@@ -172,11 +175,11 @@ def predict(
         min_confidence=min_confidence,
     )
     outputs = write.lower().replace(",", " ").split() if write else None
-    stereo = {"outputs": outputs, "limit": frames} if model.manifest["task"] == "stereo" else {}
-    result = model.predict_files(inputs, out, overwrite, **stereo)
+    options = {name: x for name, x in (("outputs", outputs), ("limit", frames)) if x}
+    result = model.predict_files(inputs, out, overwrite, **options)
     show(result, as_json, summaries.predict)
-    if failed := [row["error"] for row in result.get("rows", []) if "error" in row]:
-        raise Nas3dError(f"{len(failed)} of {len(inputs)} scans have no prediction: {failed[0]}")
+    if failed := result["errors"]:
+        raise Nas3dError(f"{len(failed)} of {len(inputs)} inputs have no prediction: {failed[0]}")
 
 
 @app.command(epilog="Example: nas3d adapt --data my_pairs minutes=20 --out runs/mine")
@@ -216,6 +219,7 @@ def evaluate(
     bundle: BundlePath,
     data: Annotated[Path, option("Stereo pairs with truth, or labelled scans.")],
     labels: Labels = None,
+    positive: Positive = None,
     submission: Annotated[
         Path | None, option("Stereo: write the files for a benchmark's server here.")
     ] = None,
@@ -225,7 +229,13 @@ def evaluate(
 ) -> None:
     """Measure a bundle on labelled data, less what it was trained or chosen on."""
     result = nas3d.evaluate(
-        bundle, data, labels, submission=submission, backend=backend, threads=threads
+        bundle,
+        data,
+        labels,
+        submission=submission,
+        positive=positive,
+        backend=backend,
+        threads=threads,
     )
     show(result, as_json, summaries.evaluate)
 
@@ -251,13 +261,25 @@ def cohort(
     data: Annotated[Path, typer.Argument(help="A folder of scans, or a MedMNIST npz file.")],
     out: Annotated[Path, option("The cohort's folder.")],
     labels: Labels = None,
+    positive: Positive = None,
     window: Annotated[tuple[float, float] | None, option("LOW HIGH. Default: fitted.")] = None,
+    series: Annotated[
+        list[str] | None, option("A word of the DICOM series to use. Repeatable.")
+    ] = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Check CT scans, account for every file, and freeze splits by patient."""
-    result = nas3d.cohort(data, out, labels, window=window, overwrite=overwrite)
-    show(result, as_json, lambda result: summaries.cohort(result, out))
+    result = nas3d.cohort(
+        data,
+        out,
+        labels,
+        window=window,
+        positive=positive,
+        series=series or (),
+        overwrite=overwrite,
+    )
+    show(result, as_json, lambda result: ct_summaries.cohort(result, out))
 
 
 @app.command(epilog="Example: nas3d cam run/bundle scan.nii.gz --out maps")
@@ -275,16 +297,15 @@ def cam(
     result = nas3d.cam(
         bundle, scan, out, target=target, layer=layer, space=space, overwrite=overwrite
     )
-    show(result, as_json, summaries.cam)
+    show(result, as_json, ct_summaries.cam)
 
 
-def main(command: str | None = None) -> None:
-    """Run the command line, or the one `command` that a script in tools/ stands for."""
+def run(words: list[str]) -> None:
     log = logging.getLogger("nas3d")
     log.handlers = [logging.StreamHandler()]
     log.setLevel(logging.INFO if speaks() else logging.ERROR)
     try:
-        app([*([command] if command else []), *sys.argv[1:]], prog_name="nas3d")
+        app(words, prog_name="nas3d")
     except OSError as error:
         sys.exit(
             f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}"

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
@@ -21,7 +21,10 @@ def option(text: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=text, **settings)
 
 
-def show(result: dict[str, Any], as_json: bool, summary: Callable[[dict[str, Any]], str]) -> None:
+ResultT = TypeVar("ResultT")
+
+
+def show(result: ResultT, as_json: bool, summary: Callable[[ResultT], str]) -> None:
     if speaks():
         typer.echo(json.dumps(result) if as_json else summary(result))
 
@@ -34,6 +37,7 @@ Backend = Annotated[
 ]
 Threads = Annotated[int | None, option("CPU threads. Default: 1, or a bundle's own.")]
 Labels = Annotated[Path | None, option("CT: a CSV or Excel sheet with patient, path and label.")]
+Positive = Annotated[str | None, option("CT: of two classes, the one that sensitivity is about.")]
 Space = Annotated[str | None, option("FILE.py:ClassName: where your own space is.")]
 From = Annotated[Path | None, option("A run. Default: the shipped supernet.", "--from")]
 Size = Annotated[str | None, option("HEIGHTxWIDTH of the views. Default: 384x768.")]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
+from nas3d.artifacts.run import Score
 from nas3d.space import Arch, Space
 
 _PENALTIES = np.geomspace(1e-3, 10, 13)
@@ -20,7 +20,7 @@ class AccuracyModel:
     def __init__(
         self,
         space: Space,
-        scores: Sequence[dict[str, Any]],
+        scores: Sequence[Score],
         error: Callable[[dict[str, float]], float],
     ) -> None:
         self._space = space

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from nas3d.errors import Nas3dError
+from nas3d.amounts import parse_amount
 
 Amount = str | float | None
 _TIME_UNITS = {"": 1, "ms": 1, "s": 1e3, "us": 1e-3, "µs": 1e-3}
@@ -37,7 +36,4 @@ class Budget:
 def _amount(given: Amount, name: str, units: Mapping[str, float], example: str) -> float:
     if given is None:
         return math.inf
-    match = re.fullmatch(r"(\d*\.?\d+(?:e[-+]?\d+)?) ?([a-zµ]*)", str(given).strip().lower()[:64])
-    if not match or match[2] not in units or not 0 < float(match[1]) < math.inf:
-        raise Nas3dError(f"{name} must be a positive amount such as {example}, not '{given}'")
-    return float(match[1]) * units[match[2]]
+    return parse_amount(given, name, units, example)

@@ -6,31 +6,30 @@ import operator
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
 
+from nas3d.artifacts.bundle import Conditions
 from nas3d.artifacts.cache import cache_file, keep
 from nas3d.artifacts.profile import Probe, Profile
 from nas3d.artifacts.progress import progress
-from nas3d.cost.latency import LatencyModel
+from nas3d.backends.profiling import time_probe
+from nas3d.backends.registry import backend_named, conditions, open_runner
+from nas3d.backends.runner import Target
+from nas3d.backends.timing import Timing, measure
 from nas3d.errors import Nas3dError
+from nas3d.extraction.latency import LatencyModel
 from nas3d.extraction.subnets import Exported, Subnets
-from nas3d.runtime.backends import TENSORRT, conditions, open_runner
-from nas3d.runtime.runner import Target
-from nas3d.runtime.tensorrt_builder import release
-from nas3d.runtime.timing import Timing, measure
 from nas3d.space import Option, Space
 
 PROBES = 40
 _LEAST_PROBES = 16
 _PROBING_SECONDS = 110.0
 _PROBE_SECONDS = 0.3
-_FIRST_TENSORRT = {"GridSample": (8, 5), "LayerNormalization": (8, 6)}
 
 
 def probe_archs(space: Space) -> Iterator[dict[str, Option]]:
@@ -44,7 +43,7 @@ def probe_archs(space: Space) -> Iterator[dict[str, Option]]:
 class Device(ABC):
     subnets: Subnets
     target: Target
-    conditions: dict[str, Any]
+    conditions: Conditions
 
     @property
     @abstractmethod
@@ -75,10 +74,10 @@ class ThisMachine(Device):
     @cached_property
     def latency(self) -> LatencyModel:
         """Profiled once, at the task's usual shape. Prices of work carry over to any other."""
-        subnets, shape = self.subnets, self.subnets.task.shape()
+        subnets, shape = self.subnets, self.subnets.exporter.shape()
         if shape != subnets.shape:
             subnets = Subnets(subnets.task, subnets.space, shape, subnets.precision)
-        setting = (subnets.space.identity, shape, asdict(self.target), self.conditions)
+        setting = (subnets.space.identity, shape, self.target.record(), self.conditions)
         path = cache_file("profile", {"setting": setting}, ".json")
         try:
             profile = Profile.load(path)
@@ -93,9 +92,11 @@ class ThisMachine(Device):
         deadline = time.monotonic() + _PROBING_SECONDS
         with progress("timing this device, once", PROBES) as bar:
             for arch in probe_archs(subnets.space):
-                runner = open_runner(subnets.probe(arch), self.target)
-                timing = measure(runner, subnets.feeds, _PROBE_SECONDS)
-                probes.append(Probe(arch=arch, median_ms=timing.median_ms, p95_ms=timing.p95_ms))
+                probes.append(
+                    time_probe(
+                        arch, subnets.probe(arch), self.target, subnets.feeds, _PROBE_SECONDS
+                    )
+                )
                 bar.update()
                 if len(probes) >= _LEAST_PROBES and time.monotonic() > deadline:
                     break
@@ -109,7 +110,7 @@ class Elsewhere(Device):
             for probe in profile.probes
         ]
         made, asked = (
-            shape | {"precision": precision}
+            {**shape, "precision": precision}
             for shape, precision in (
                 (profile.shape, profile.target["precision"]),
                 (subnets.shape, subnets.precision),
@@ -128,15 +129,8 @@ class Elsewhere(Device):
         return _fitted(self.subnets, self._profile)
 
     def time(self, exported: Exported) -> Timing:
-        version = self.conditions["versions"].get(TENSORRT, "")
-        for node in (
-            onnx.load_from_string(exported.onnx).graph.node if version[:1].isdigit() else ()
-        ):
-            if release(version) < (first := _FIRST_TENSORRT.get(node.op_type, ())):
-                raise Nas3dError(
-                    f"the graph needs {node.op_type}, which came with TensorRT "
-                    f"{'.'.join(map(str, first))}, and the device has {version}"
-                )
+        operators = {node.op_type for node in onnx.load_from_string(exported.onnx).graph.node}
+        backend_named(self.target.backend).require_operators(operators, self.conditions["versions"])
         return self.latency.timing(self.subnets.cost(exported.arch))
 
 

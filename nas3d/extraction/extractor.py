@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import logging
 import math
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from nas3d import __version__
 from nas3d.artifacts import bundle
+from nas3d.artifacts.bundle import Latency, Manifest
 from nas3d.artifacts.files import array_bytes, check_free, locked, read_json
 from nas3d.artifacts.profile import Profile
-from nas3d.artifacts.run import SHIPPED_RUN, Record, read_scores
+from nas3d.artifacts.run import BUNDLE, Record, read_scores
+from nas3d.artifacts.seen import cases_of, same_data
+from nas3d.artifacts.tensors import tensor_bytes
+from nas3d.backends.registry import backend_named, local_target, precision_named
 from nas3d.errors import Nas3dError
-from nas3d.export.tensors import tensor_bytes
 from nas3d.extraction.accuracy import AccuracyModel
 from nas3d.extraction.budget import Amount, Budget
 from nas3d.extraction.devices import Device, Elsewhere, ThisMachine
+from nas3d.extraction.exporter import Size, exporter_of
 from nas3d.extraction.selection import Candidate, excess, require_fit, select, timed
 from nas3d.extraction.subnets import Subnets
 from nas3d.extraction.tuners import searcher_named
-from nas3d.runtime.backends import CPU, local_target, precision_named
+from nas3d.products import SHIPPED_RUN
 from nas3d.space import Arch, Space
-from nas3d.tasks.task import Size
 from nas3d.train.elastic import ELASTIC
 from nas3d.train.finished import TrainedRun
 
@@ -45,17 +49,18 @@ def extract(
     threads: int | None = None,
     precision: str | None = None,
     profile: str | Path | None = None,
-    data: str | Path | None = None,
+    data: str | Path | Sequence[str | Path] | None = None,
     space: str | None = None,
     searcher: str = "evolution",
     seed: int = 0,
     overwrite: bool = False,
-) -> dict[str, Any]:
+) -> Manifest:
     """Write the most accurate subnet within the budget to `out`, and return its manifest.
 
     Without `run`, the shipped stereo supernet serves. A plain number for `latency` is in
     milliseconds. `arch` skips the search: "smallest", "largest", an `arch.json` or a dict.
-    With a `profile`, the budget is for the device that made it. `data` calibrates INT8.
+    With a `profile`, the budget is for the device that made it. `data` calibrates INT8, and
+    gives a Gumbel run its training data again if it has to train a network.
     """
     budget = Budget.parse(latency, fps, macs, params)
     if arch is None and budget == Budget():
@@ -72,27 +77,34 @@ def extract(
         precision = precision_named(precision or remote.target["precision"])
 
     trained = TrainedRun.open(SHIPPED_RUN if run is None else Path(run), space)
-    task, folder = trained.task, None if data is None else Path(data)
-    if folder and not task.replace_lost_data(folder) and precision != "int8":
+    if Path(out).resolve() in (trained.folder.resolve(), (trained.folder / BUNDLE).resolve()):
+        raise Nas3dError(f"{out} belongs to the run: choose another --out")
+    folders = (Path(data),) if isinstance(data, str | Path) else tuple(map(Path, data or ()))
+    elastic = trained.config.strategy in ELASTIC
+    if folders and (replaced := trained.task.with_replaced_data(folders)):
+        trained = replace(trained, task=replaced)
+    elif folders and precision != "int8" and (elastic or trained.task.keeps_training_data):
         raise Nas3dError("--data only calibrates --precision int8; `nas3d adapt` trains on data")
+    task = trained.task
     if profile is not None and "max_disparity" in remote.shape:
         size = remote.shape["size"] if size is None else size
         max_disparity = remote.shape["max_disparity"] if max_disparity is None else max_disparity
-    subnets = Subnets(task, trained.space, task.shape(size, max_disparity), precision, folder)
+    shape = exporter_of(task).shape(size, max_disparity)
+    subnets = Subnets(task, trained.space, shape, precision, next(iter(folders), None))
     device: Device = (
         ThisMachine(subnets, target)
         if profile is None
         else Elsewhere(subnets, remote, Path(profile))
     )
-    if device.target.backend == CPU and precision != "fp32":
-        log.warning("%s saves time on a GPU; on a CPU it is slower than fp32", precision)
+    if precision not in backend_named(device.target.backend).precisions:
+        log.warning("%s saves no time on %s", precision, device.target.backend)
 
     wanted = None if arch is None else _named_arch(trained.space, arch)
     if wanted is not None:
         chosen = timed(device, wanted)
         require_fit(device, chosen, budget, "this architecture")
-    if trained.config.strategy not in ELASTIC:
-        chosen = _retrained(trained, device, budget, seed, wanted)
+    if not elastic:
+        chosen = _retrained(trained, device, budget, seed, wanted, folders)
     elif wanted is None:
         error = AccuracyModel(trained.space, read_scores(trained.folder), task.error)
         chosen = select(device, error, budget, seed, search)
@@ -100,7 +112,12 @@ def extract(
 
 
 def _retrained(
-    trained: TrainedRun, device: Device, budget: Budget, seed: int, wanted: Arch | None
+    trained: TrainedRun,
+    device: Device,
+    budget: Budget,
+    seed: int,
+    wanted: Arch | None,
+    data: tuple[Path, ...],
 ) -> Candidate:
     """A Gumbel run's best network that fits, or else the likeliest that does, trained now."""
     phases, space = trained.phases, trained.space
@@ -110,20 +127,36 @@ def _retrained(
             candidate = timed(device, arch, phases.retrain(space, arch))
             if not excess(device, candidate, budget, "it"):
                 return candidate
-        chances = phases.chances(space)
+        probabilities = phases.probabilities(space)
 
-        def surprise(arch: Arch) -> float:
+        def negative_log_likelihood(arch: Arch) -> float:
             # Among equally likely ones, the larger is the better guess.
-            picks = [(chances[n], options.index(arch[n])) for n, options in space.choices.items()]
+            picks = [
+                (probabilities[n], options.index(arch[n])) for n, options in space.choices.items()
+            ]
             return -sum(math.log(table[index] + 1e-30) + 1e-3 * index for table, index in picks)
 
-        wanted = select(device, surprise, budget, seed).exported.arch
+        wanted = select(device, negative_log_likelihood, budget, seed).exported.arch
     if space.active(wanted) not in map(space.active, known):
+        phases = _with_training_data(trained, data).phases
         log.warning("the run has no such trained network, so one is trained now and kept in it")
     with locked(trained.folder):
         candidate = timed(device, wanted, phases.retrain(space, wanted))
     require_fit(device, candidate, budget, "the retrained network")
     return candidate
+
+
+def _with_training_data(trained: TrainedRun, data: tuple[Path, ...]) -> TrainedRun:
+    seen = trained.record.seen
+    if trained.task.keeps_training_data or not seen["hashes"]:
+        return trained
+    task = replace(trained.task, data=data)
+    if not data or not same_data(seen, task.seen(seen["salt"])):
+        raise Nas3dError(
+            f"{trained.folder} has to train a network for this, on the data of its search: "
+            f"give {'that, not other data,' if data else 'it'} with --data"
+        )
+    return replace(trained, task=task)
 
 
 def _named_arch(space: Space, arch: str | Path | Arch) -> Arch:
@@ -139,32 +172,33 @@ def _named_arch(space: Space, arch: str | Path | Arch) -> Arch:
 
 def write_subnet(
     out: Path, device: Device, chosen: Candidate, record: Record, budget: Budget, overwrite: bool
-) -> dict[str, Any]:
+) -> Manifest:
     """Check `chosen` against PyTorch, validate it, and write its bundle. Returns the manifest."""
     subnets, (exported, timing) = device.subnets, chosen
     task, cost = subnets.task, subnets.cost(exported.arch)
     expected, tolerances = subnets.checked(exported, device.target if timing.runs else None)
-    manifest = {
-        "task": task.name,
-        "nas3d": __version__,
-        "space": subnets.space.identity,
-        "unused": sorted(exported.arch.keys() - subnets.space.active(exported.arch)),
-        "preprocessing": subnets.shape,
-        **task.description(subnets.space),
-        "macs": int(cost["macs"]),
-        "params": int(cost["params"]),
-        "validation": {name: round(x, 4) for name, x in task.validate(exported.network).items()},
-        "tolerances": tolerances,
-        "latency": {
-            "budget_ms": budget.latency_ms if math.isfinite(budget.latency_ms) else None,
-            **asdict(timing),
-            "measured": timing.runs > 0,
-            **asdict(device.target),
-            **device.conditions,
-            "size": list(subnets.shape["size"]),
-        },
-        "seen": {key: record.seen.get(key, []) for key in ("salt", "hashes", "inherited")},
+    latency = {
+        "budget_ms": budget.latency_ms if math.isfinite(budget.latency_ms) else None,
+        **asdict(timing),
+        "measured": timing.runs > 0,
+        **asdict(device.target),
+        **device.conditions,
+        "size": list(subnets.shape["size"]),
     }
+    manifest = Manifest(
+        task=task.name,
+        nas3d=__version__,
+        space=subnets.space.identity,
+        unused=sorted(exported.arch.keys() - subnets.space.active(exported.arch)),
+        preprocessing=subnets.shape,
+        macs=int(cost["macs"]),
+        params=int(cost["params"]),
+        validation={name: round(x, 4) for name, x in task.validate(exported.network).items()},
+        tolerances=tolerances,
+        latency=cast(Latency, latency),
+        seen={**cases_of(record.seen), "inherited": record.seen.get("inherited", [])},
+    )
+    manifest = cast(Manifest, {**manifest, **subnets.exporter.description(exported.network)})
     files = {
         bundle.MODEL: exported.onnx,
         bundle.WEIGHTS: tensor_bytes(exported.network.state_dict()),

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from nas3d.artifacts import profile
 from nas3d.artifacts.files import array_bytes, checksum, new_results, write_atomically, write_json
 from nas3d.artifacts.progress import progress
-from nas3d.artifacts.run import SHIPPED_RUN
+from nas3d.backends import trtexec
+from nas3d.backends.registry import precision_named
 from nas3d.extraction.devices import probe_archs
+from nas3d.extraction.exporter import Size, exporter_of
 from nas3d.extraction.subnets import Subnets
-from nas3d.runtime import trtexec
-from nas3d.runtime.backends import precision_named
-from nas3d.tasks.task import Size
+from nas3d.products import SHIPPED_RUN
 from nas3d.train.finished import TrainedRun
+
+
+class ProbesResult(TypedDict):
+    out: str
+    probes: int
+    size: list[int]
+    precision: str
 
 
 def probes(
@@ -25,12 +32,12 @@ def probes(
     max_disparity: int | None = None,
     precision: str = "fp32",
     space: str | None = None,
-) -> dict[str, Any]:
+) -> ProbesResult:
     """Write a folder for `nas3d profile`, or for its own `trtexec.sh`, to time on a device."""
     precision = precision_named(precision)
     with new_results(Path(out), profile.PROBE_FILES, overwrite=None) as draft:
         trained = TrainedRun.open(SHIPPED_RUN if run is None else Path(run), space)
-        shape = trained.task.shape(size, max_disparity)
+        shape = exporter_of(trained.task).shape(size, max_disparity)
         subnets = Subnets(trained.task, trained.space, shape, precision)
         archs, graphs = list(probe_archs(trained.space)), []
         (draft / profile.PROBE_GRAPHS).mkdir()

@@ -11,20 +11,16 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
+from nas3d.backends.timing import Timing
 from nas3d.errors import Nas3dError
+from nas3d.extraction.aim import Aim
 from nas3d.extraction.budget import Budget
 from nas3d.extraction.devices import Device
 from nas3d.extraction.evolution import evolve
 from nas3d.extraction.subnets import Exported
 from nas3d.extraction.tuners import Searcher
-from nas3d.runtime.timing import Timing
 from nas3d.space import Arch
 
-# Shares of the budget, for the median. A program does other work between calls, which empties the
-# processor's caches and adds up to a tenth; that and the tail need room.
-_AIM = 0.82
-_CROWDED = 0.87
-_WELL_USED = 0.7
 _ATTEMPTS = 5
 log = logging.getLogger("nas3d")
 
@@ -84,12 +80,10 @@ def select(
         return (
             cost["macs"] <= budget.macs
             and cost["params"] <= budget.params
-            and latency(cost) <= limit_ms
+            and latency(cost) <= aim.limit_ms
         )
 
-    limit_ms = _AIM * budget.latency_ms  # in the model's milliseconds, which measurements correct
-    refused_ms = math.inf
-    rng = np.random.default_rng(seed)
+    aim, rng = Aim(budget.latency_ms), np.random.default_rng(seed)
     population, tried = [best.exported.arch], [best.exported.arch]
     for attempt in range(_ATTEMPTS):
         population = search(space, predicted_error, fits, rng, population, 400 if attempt else 1200)
@@ -101,7 +95,7 @@ def select(
         if math.isinf(budget.latency_ms):
             return candidate
         predicted_ms, timing = latency(subnets.cost(arch)), candidate.timing
-        passed = max(timing.p95_ms, timing.median_ms / _CROWDED) <= budget.latency_ms
+        passed = aim.fits(timing)
         log.info(
             "predicted %.1f ms%s (95th percentile %.1f ms): %s",
             predicted_ms,
@@ -111,16 +105,9 @@ def select(
         )
         if passed:
             best = candidate
-            if timing.median_ms >= _WELL_USED * budget.latency_ms:
+            if aim.well_used(timing):
                 break
-        # One stall says little about the next subnet, so a long tail counts only if it recurs.
-        most_ms = (1.25 + 0.3 * attempt) * timing.median_ms if timing.runs else math.inf
-        needed_ms = np.clip(1.03 * timing.p95_ms, timing.median_ms / _AIM, most_ms)
-        limit_ms = predicted_ms * budget.latency_ms / needed_ms
-        if not passed:
-            refused_ms = min(refused_ms, predicted_ms)
-        if limit_ms > 0.95 * refused_ms:
-            limit_ms = (predicted_ms + refused_ms) / 2 if passed else 0.95 * refused_ms
-    if best.exported.arch == space.smallest() and math.isfinite(refused_ms):
+        aim.correct(predicted_ms, timing)
+    if best.exported.arch == space.smallest() and math.isfinite(aim.refused_ms):
         log.warning("only the smallest subnet was seen to fit; if this machine was busy, try again")
     return best

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from nas3d.cost.workload import WorkCounter
-from nas3d.export.onnx_graph import export_onnx
-from nas3d.export.precision import to_fp16, to_int8
-from nas3d.runtime.backends import CPU, EMULATOR, local_target, open_runner
-from nas3d.runtime.parity import Tolerance, require_parity
-from nas3d.runtime.runner import Feeds, Target
+from nas3d.artifacts.bundle import Shape, Tolerance
+from nas3d.backends.parity import require_parity
+from nas3d.backends.registry import CPU, EMULATOR, local_target, open_runner
+from nas3d.backends.runner import Feeds, Target
+from nas3d.errors import Nas3dError
+from nas3d.extraction.exporter import exporter_of
+from nas3d.extraction.onnx_graph import export_onnx
+from nas3d.extraction.precision import to_fp16, to_int8
+from nas3d.extraction.workload import WorkCounter
 from nas3d.space import Arch, Option, Space
-from nas3d.tasks.task import Task
+from nas3d.train.task import Task
+
+log = logging.getLogger("nas3d")
 
 
 @dataclass(frozen=True)
@@ -33,15 +38,17 @@ class Subnets:
         self,
         task: Task,
         space: Space,
-        shape: dict[str, Any],
+        shape: Shape | None = None,
         precision: str = "fp32",
         data: Path | None = None,
     ) -> None:
         """`data` calibrates INT8, in place of the task's own."""
-        self.task, self.space, self.shape, self.precision = task, space, shape, precision
-        self.inputs = task.check_inputs(shape)
+        self.task, self.space, self.precision = task, space, precision
+        self.exporter = exporter_of(task)
+        self.shape = shape = shape or self.exporter.shape()
+        self.inputs = self.exporter.check_inputs(shape)
         self.feeds = {name: tensor.numpy() for name, tensor in self.inputs.items()}
-        self._examples = list(task.examples(shape, data)) if precision == "int8" else []
+        self._examples = list(self.exporter.examples(shape, data)) if precision == "int8" else []
         self._counter = WorkCounter()
         self._costs: dict[tuple[Option, ...], dict[str, float]] = {}
 
@@ -49,7 +56,7 @@ class Subnets:
         """`params`, `macs` and the other kinds of work."""
         if (key := tuple(arch[name] for name in self.space.choices)) not in self._costs:
             with torch.no_grad():
-                graph = self.task.graph(self.space.bind(arch), self.shape)
+                graph = self.exporter.graph(self.space.bind(arch), self.shape)
             work = self._counter.count(graph, self.inputs.values())
             self._costs[key] = work | {"params": sum(p.numel() for p in graph.parameters())}
         return self._costs[key]
@@ -62,12 +69,15 @@ class Subnets:
     def probe(self, arch: Arch) -> bytes:
         """A graph that is only good for timing: it is hardly calibrated."""
         batch = next(iter(self.task.calibration_batches()))
-        brief = [{name: tensor[:2] if tensor.ndim else tensor for name, tensor in batch.items()}]
-        return self._graph(self.task.subnet(self.space, arch, brief), [self.feeds])
+        few = [{name: tensor[:2] if tensor.ndim else tensor for name, tensor in batch.items()}]
+        return self._graph(self.task.subnet(self.space, arch, few), [self.feeds])
+
+    def _float32(self, network: nn.Module) -> bytes:
+        graph = self.exporter.graph(network.cpu(), self.shape)
+        return export_onnx(graph, self.inputs, self.exporter.outputs)
 
     def _graph(self, network: nn.Module, examples: Iterable[Feeds]) -> bytes:
-        graph = self.task.graph(network.cpu(), self.shape)
-        model = export_onnx(graph, self.inputs, self.task.outputs)
+        model = self._float32(network)
         if self.precision == "int8":
             return to_int8(model, examples)
         return to_fp16(model) if self.precision == "fp16" else model
@@ -79,20 +89,29 @@ class Subnets:
 
         The graph is held to that here, on a CPU and on `target`.
         """
-        task, precision = self.task, self.precision
+        exporter, precision = self.exporter, self.precision
         with torch.no_grad():
-            outputs = task.graph(exported.network, self.shape)(*self.inputs.values())
-        expected = {
-            name: output.numpy() for name, output in zip(task.outputs, outputs, strict=True)
-        }
+            outputs = exporter.graph(exported.network, self.shape)(*self.inputs.values())
+        expected = {name: x.numpy() for name, x in zip(exporter.outputs, outputs, strict=True)}
         # GPUs multiply float32 with the 10 bits of FP16, as TF32.
-        anywhere = task.tolerances(expected, "fp16" if precision == "fp32" else precision)
+        anywhere = exporter.tolerances(expected, "fp16" if precision == "fp32" else precision)
         # ONNX Runtime on a CPU widens FP16 again, which would hide an overflow.
-        reference = local_target(EMULATOR if precision == "fp16" else CPU, 1, precision)
-        checks = {target: anywhere, reference: task.tolerances(expected, precision)}
+        emulated = precision == "fp16" and self._emulates(exported.network, expected)
+        reference = local_target(EMULATOR if emulated else CPU, 1, precision)
+        checks = {target: anywhere, reference: exporter.tolerances(expected, precision)}
         for where, tolerances in checks.items():
             if where is not None:
                 found = open_runner(exported.onnx, where)(self.feeds)
                 subject = f"the {precision.upper()} graph on {where.backend}"
                 require_parity(found, expected, tolerances, subject)
         return expected, anywhere
+
+    def _emulates(self, network: nn.Module, expected: Feeds) -> bool:
+        """Whether the emulator gets this graph right in float32. If not, it cannot judge FP16."""
+        try:
+            found = open_runner(self._float32(network), local_target(EMULATOR))(self.feeds)
+            require_parity(found, expected, self.exporter.tolerances(expected, "fp16"), "it")
+        except Nas3dError:
+            log.warning("FP16 is not emulated for this graph, so only its device can check it")
+            return False
+        return True

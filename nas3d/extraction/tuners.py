@@ -6,13 +6,13 @@ import logging
 from collections.abc import Callable, Iterable
 from functools import partial
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 from nas3d.errors import Nas3dError
 from nas3d.extraction.evolution import evolve
-from nas3d.space import Arch, Space
+from nas3d.space import Arch, Option, Space
 
 Searcher = Callable[..., list[Arch]]
 _NNI = {
@@ -24,7 +24,12 @@ _MOST_TPE_TRIALS = 300  # each costs as much as all before it
 _UNFIT = 1e6
 
 
-def nni_search_space(space: Space) -> dict[str, dict[str, Any]]:
+class NniChoice(TypedDict):
+    _type: str
+    _value: list[Option]
+
+
+def nni_search_space(space: Space) -> dict[str, NniChoice]:
     return {name: {"_type": "choice", "_value": list(o)} for name, o in space.choices.items()}
 
 

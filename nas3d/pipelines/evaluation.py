@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
-from nas3d.errors import Nas3dError
-from nas3d.runtime.loading import load
+from nas3d.artifacts.bundle import TargetRecord
+from nas3d.pipelines.loading import load
+
+
+class Evaluation(TypedDict):
+    """Each `kind` adds its own fields."""
+
+    task: str
+    kind: str
+    ran_on: TargetRecord
 
 
 def evaluate(
@@ -16,29 +23,17 @@ def evaluate(
     labels: str | Path | None = None,
     *,
     submission: str | Path | None = None,
+    positive: str | None = None,
     backend: str | None = None,
     threads: int | None = None,
-) -> dict[str, Any]:
-    """The task's figures on `data`, less what the model was trained or chosen on.
+) -> Evaluation:
+    """The task's metrics on `data`, less what the model was trained or chosen on.
 
     With `submission`, a stereo bundle writes the files for a benchmark's server there instead.
+    `positive` names the class that sensitivity is about.
     """
     model = load(bundle, backend, threads, check=False)
-    if (task := model.manifest["task"]) == "ct":
-        from nas3d.tasks.ct_evaluation import evaluate_ct
-
-        if submission:
-            raise Nas3dError(f"{bundle} is a CT bundle, and submissions are for stereo")
-        figures = evaluate_ct(model, Path(data), Path(labels) if labels else None)
-    elif labels:
-        raise Nas3dError(f"{bundle} is a stereo bundle, which takes no sheet of labels")
-    elif submission:
-        from nas3d.tasks.stereo_submission import write_submission
-
-        count = write_submission(model, Path(data), Path(submission))
-        figures = {"submission": str(submission), "maps": count}
-    else:
-        from nas3d.tasks.stereo_evaluation import evaluate_stereo
-
-        figures = evaluate_stereo(model, Path(data))
-    return {"task": task} | figures | {"ran_on": asdict(model.target)}
+    found = model.evaluate(Path(data), labels=labels, submission=submission, positive=positive)
+    return cast(
+        Evaluation, {"task": model.manifest["task"], **found, "ran_on": model.target.record()}
+    )

@@ -2,35 +2,40 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from nas3d.artifacts.bundle import Manifest
 from nas3d.artifacts.files import read_json, write_json
 from nas3d.artifacts.run import BUNDLE, COSTS, Record
+from nas3d.backends.registry import CPU, local_target
+from nas3d.errors import Nas3dError
 from nas3d.extraction.budget import Budget
 from nas3d.extraction.devices import ThisMachine
 from nas3d.extraction.extractor import write_subnet
 from nas3d.extraction.selection import timed
 from nas3d.extraction.subnets import Subnets
-from nas3d.runtime.backends import CPU, local_target
-from nas3d.tasks.task import Task
 from nas3d.train.candidates import Phases
 from nas3d.train.config import Config, fresh_space
 from nas3d.train.ranks import Ranks
+from nas3d.train.task import Task
+
+log = logging.getLogger("nas3d")
 
 
 def search_and_retrain(
     run: Path, record: Record, config: Config, task: Task, device: torch.device, ranks: Ranks
-) -> Callable[[], dict[str, Any]]:
+) -> Callable[[], dict[str, object]]:
     """Train on every rank, and return what is left for the first alone, which gives the result.
 
     Each fold searches anew, so its test data chooses nothing. The first gives the bundle.
     """
-    space, target = fresh_space(config, task), local_target(CPU if device.type == "cpu" else None)
-    machine = ThisMachine(Subnets(task, space, task.shape()), target)
+    space = fresh_space(config, task)
+    subnets = Subnets(task, space)
+    machine = ThisMachine(subnets, local_target(CPU if device.type == "cpu" else None))
 
     def costs() -> dict[str, list[float]]:
         if not (run / COSTS).exists():  # kept, as a measured cost would differ after resuming
@@ -43,14 +48,25 @@ def search_and_retrain(
         folder = run / f"fold-{number}" if number else run
         phases = Phases(folder, config, fold, device, record.plan, ranks)
         arch = phases.choose(log_costs)
-        winners.append((arch, phases.retrain(space, arch)))
+        winners.append((arch, phases.retrain(fresh_space(config, fold), arch)))
 
-    def finish() -> dict[str, Any]:
-        chosen = timed(machine, *winners[0])
-        manifest = write_subnet(run / BUNDLE, machine, chosen, record, Budget(), overwrite=True)
+    def finish() -> dict[str, object]:
+        def bundle(on: ThisMachine) -> Manifest:
+            return write_subnet(run / BUNDLE, on, timed(on, *winners[0]), record, Budget(), True)
+
+        try:
+            manifest = bundle(machine)
+        except Nas3dError as error:  # the training is done, and must not be lost to one backend
+            if machine.target == local_target(CPU):
+                raise
+            log.warning("%s. The bundle is checked and timed on the CPU instead", error)
+            manifest = bundle(ThisMachine(subnets, local_target(CPU)))
         return {
             "arch": space.active(winners[0][0]),
-            **{key: manifest[key] for key in ("params", "macs", "latency", "validation")},
+            "params": manifest["params"],
+            "macs": manifest["macs"],
+            "latency": manifest["latency"],
+            "validation": manifest["validation"],
             **task.test([network.to(device) for _, network in winners]),
         }
 

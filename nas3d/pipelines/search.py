@@ -5,21 +5,22 @@ from __future__ import annotations
 import logging
 import secrets
 import time
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from nas3d.artifacts.files import locked, new_results, read_json, write_json
 from nas3d.artifacts.run import FILES, RECORD, REPORT, RESULT, Record
+from nas3d.artifacts.seen import same_data
 from nas3d.errors import Nas3dError, needing_train_extra
+from nas3d.pipelines.plan import count_steps, size_step
+from nas3d.pipelines.results import SearchResult
 from nas3d.pipelines.retraining import search_and_retrain
 from nas3d.pipelines.supernet import Ancestors, train_supernet
-from nas3d.tasks.task import Task
 from nas3d.train.config import (
     Config,
     Release,
@@ -29,26 +30,25 @@ from nas3d.train.config import (
     parse_config,
     pinned_choices,
 )
+from nas3d.train.device import pick_device, torch_threads
 from nas3d.train.elastic import ELASTIC
-from nas3d.train.plan import count_steps, pick_device, size_step, torch_threads
 from nas3d.train.ranks import joined
+from nas3d.train.task import Task
 
 log = logging.getLogger("nas3d")
 
 
-def search(config: str | Path, /, out: str | Path, **overrides: Any) -> dict[str, Any]:
-    """Train the run `out`, or resume it, and return its figures.
+def search(config: str | Path, /, out: str | Path, **overrides: Any) -> SearchResult:
+    """Train the run `out`, or resume it, and return its metrics.
 
     `config` is a YAML file or a shipped name, and `overrides` replace its keys.
     """
-    return run_search(config, Path(out), overrides, time.monotonic())
+    started = time.monotonic()
+    return run_search(*load_config(config, overrides), Path(out), started)
 
 
-def run_search(
-    config: str | Path, run: Path, overrides: Mapping[str, Any], started: float
-) -> dict[str, Any]:
+def run_search(settings: Config, task: Task, run: Path, started: float) -> SearchResult:
     """`minutes` count from `started`."""
-    settings, task = load_config(config, overrides)
     device = pick_device(settings)
     with (
         torch_threads(settings.threads),
@@ -61,17 +61,16 @@ def run_search(
             settings = replace(settings, release=ancestors.start.config.release)
 
         def open_run() -> Record:
-            fresh = load_config(config, overrides)[1]
             if (run / RECORD).exists():
-                record = _matching_record(run, settings, fresh, ancestors)
+                record = _matching_record(run, settings, task, ancestors)
             else:
-                record = _begin(run, settings, fresh, ancestors, ranks.count, started)
+                record = _begin(run, settings, task, ancestors, ranks.count, started)
             held.enter_context(locked(run))
             return record
 
         record = ranks.once(open_run)
         settings = replace(settings, release=Release(record.space, run))
-        task.folder, task.options = run, replace(task.options, **record.plan["options"])
+        task = replace(task.with_options(record.plan["options"]), folder=run)
         steps, precision = record.plan["steps"], record.plan["precision"]
         log.info("%s: %d steps on %s in %s", record.space["name"], steps, device, precision)
         if ranks.count > record.plan["shards"]:
@@ -88,7 +87,9 @@ def run_search(
                 from nas3d.reports.page import report
 
             report(run, run / REPORT, space=settings.space)
-    return {"run": str(run), "steps": steps} | result
+    kind = "network" if settings.strategy not in ELASTIC else "supernet"
+    kind = "continued" if settings.start else kind
+    return cast(SearchResult, {"kind": kind, "run": str(run), "steps": steps} | result)
 
 
 def _begin(
@@ -97,29 +98,30 @@ def _begin(
     stored, device = as_stored(config, task), ancestors.device
     with new_results(run, FILES, overwrite=None) as draft:
         plan = size_step(config, task, device, ranks)
+        task = task.with_options(plan["options"])
         task.prepare(draft, config.minutes, device)
-        task.folder = draft
+        task = replace(task, folder=draft)
         space, salt = fresh_space(config, task), secrets.token_hex(8)
         pinned_choices(config, space)
         if config.strategy in ELASTIC:
             ELASTIC[config.strategy](space, task, config)
         ancestors.initialise(space)
-        seen = {"salt": salt} | task.seen(salt) | ancestors.seen()
-        plan |= count_steps(config, task, device, plan, ranks, started, ancestors.teacher)
+        seen = task.seen(salt) | ancestors.seen()
+        plan = count_steps(config, task, device, plan, ranks, started, ancestors.teacher)
         record = Record(stored, space.identity, plan, seen)
         record.save(draft)
     return record
 
 
 def _matching_record(run: Path, config: Config, task: Task, ancestors: Ancestors) -> Record:
-    record, task.folder = Record.load(run), run
+    record, task = Record.load(run), replace(task, folder=run)
     stored = as_stored(*parse_config(record.config, str(run / RECORD)))
     changes = [
         f"{key}={stored.get(key)}, not {value}"
         for key, value in as_stored(config, task).items()
         if key != "space" and stored.get(key) != value
     ]
-    if not changes and not task.seen(record.seen["salt"]).items() <= record.seen.items():
+    if not changes and not same_data(record.seen, task.seen(record.seen["salt"])):
         changes.append("other data")
     if ancestors.seen()["ancestors"] != record.seen.get("ancestors", {}):
         changes.append("another start or teacher")

@@ -7,21 +7,23 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
 
 import torch
 from torch import nn
 
 from nas3d.artifacts.files import checksum, read_json, write_json
-from nas3d.artifacts.run import SHIPPED_RUN, VERDICT, WEIGHTS, Record, read_scores, write_scores
+from nas3d.artifacts.run import VERDICT, WEIGHTS, Record, read_scores, write_scores
+from nas3d.artifacts.seen import Seen, lineage
+from nas3d.artifacts.tensors import save_tensors
 from nas3d.errors import Nas3dError
-from nas3d.export.tensors import save_tensors
+from nas3d.pipelines.results import Verdict
+from nas3d.products import SHIPPED_RUN
 from nas3d.space import Space
-from nas3d.tasks.task import Task
 from nas3d.train.config import SHIPPED_START, Config, fresh_space, load_pretrained, pinned_choices
 from nas3d.train.elastic import ELASTIC, score_subnets
 from nas3d.train.finished import TrainedRun
 from nas3d.train.ranks import Ranks
+from nas3d.train.task import Task
 from nas3d.train.trainer import Diverged, Trainer
 
 log = logging.getLogger("nas3d")
@@ -60,19 +62,17 @@ class Ancestors:
         assert self.start
         return space.as_stored(self.start.record.space, self.start.folder).supernet
 
-    def seen(self) -> dict[str, Any]:
+    def seen(self) -> Seen:
         """What they saw can no more test their descendant than themselves."""
-        records = [run.record.seen for run in self._runs.values()]
-        inherited = [part for seen in records for part in (seen, *seen.get("inherited", ()))]
-        return {
-            "ancestors": {role: checksum(run.folder / WEIGHTS) for role, run in self._runs.items()},
-            "inherited": [{key: part[key] for key in ("salt", "hashes")} for part in inherited],
-        }
+        return Seen(
+            ancestors={role: checksum(run.folder / WEIGHTS) for role, run in self._runs.items()},
+            inherited=[part for run in self._runs.values() for part in lineage(run.record.seen)],
+        )
 
 
 def train_supernet(
     run: Path, record: Record, config: Config, task: Task, ancestors: Ancestors, ranks: Ranks
-) -> Callable[[], dict[str, Any]]:
+) -> Callable[[], dict[str, object]]:
     """Train on every rank, and return what is left for the first alone, which gives the result."""
     space, plan, start = fresh_space(config, task), record.plan, ancestors.start
     ancestors.initialise(space)
@@ -85,8 +85,9 @@ def train_supernet(
             raise
         log.warning("training stopped at step %d, whose loss was not finite", trainer.done + 1)
 
-    def finish() -> dict[str, Any]:
-        result: dict[str, Any] = {"skipped_steps": trainer.skipped}
+    def finish() -> dict[str, object]:
+        result: dict[str, object] = {"skipped_steps": trainer.skipped}
+        scoring = task
         if start is not None:
             weights = ancestors.started(space).parameters(), start.space.supernet.parameters()
             for trained, old in zip(*weights, strict=True):
@@ -98,18 +99,18 @@ def train_supernet(
             if result["kept"] == "start":
                 space.supernet.load_state_dict(fresh_space(config, task).supernet.state_dict())
                 ancestors.initialise(space)
-                task.calibrate_as(start.task)
+                scoring = task.calibrated_as(start.task)
         save_tensors(run / WEIGHTS, space.supernet.state_dict())
         if start is not None and not plan["scored_subnets"]:
             write_scores(run, read_scores(start.folder))
             return result
-        smallest, largest, *_ = score_subnets(run, plan["scored_subnets"], space, task)
+        smallest, largest, *_ = score_subnets(run, plan["scored_subnets"], space, scoring)
         return result | {"smallest": smallest["figures"], "largest": largest["figures"]}
 
     return finish
 
 
-def _verdict(start: TrainedRun, space: Space, task: Task, config: Config) -> dict[str, Any]:
+def _verdict(start: TrainedRun, space: Space, task: Task, config: Config) -> Verdict:
     """Compare three subnets before and after, and say whose weights to keep."""
     middle = {name: options[len(options) // 2] for name, options in space.choices.items()}
     archs = {"smallest": space.smallest(), "middle": middle, "largest": space.largest()}
@@ -124,7 +125,7 @@ def _verdict(start: TrainedRun, space: Space, task: Task, config: Config) -> dic
     )
     # Against its own labels a subnet starts near 0, and must not outweigh the others for that.
     old, new = (
-        geometric_mean(task.error(figures) + 1 for figures in side.values()) - 1
+        geometric_mean(task.error(metrics) + 1 for metrics in side.values()) - 1
         for side in (before, after)
     )
     if not new < old:

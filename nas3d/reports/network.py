@@ -1,4 +1,4 @@
-"""The sections about one network: its figures, its architecture, and where its time goes."""
+"""The sections about one network: its metrics, its architecture, and where its time goes."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ import onnxruntime
 
 from nas3d.artifacts.bundle import ARCH, MODEL, Bundle
 from nas3d.artifacts.files import read_json
-from nas3d.reports.figures import Section
-from nas3d.runtime.hardware import processor
+from nas3d.backends.hardware import processor
+from nas3d.reports.section import Section
 
 _PROFILED_RUNS = 4
 _SHOWN_PARTS = 10
@@ -36,7 +36,7 @@ def overview(bundle: Bundle, title: str) -> Section:
         ],
         ["Validation", ", ".join(f"{k} {x:.3g}" for k, x in manifest["validation"].items())],
     ]
-    stages: dict[str, dict[str, Any]] = {}
+    stages: dict[str, dict[str, object]] = {}
     for name, option in read_json(bundle.folder / ARCH, {"arch": dict})["arch"].items():
         stage, _, choice = name.partition(".")
         if name not in manifest.get("unused", ()):

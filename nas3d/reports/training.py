@@ -11,8 +11,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from nas3d.artifacts.files import read_json
 from nas3d.artifacts.run import RESULT, RETRAINED, SEARCH, VERDICT, read_scores
 from nas3d.extraction.subnets import Subnets
-from nas3d.reports.figures import Section
+from nas3d.reports.section import Section
 from nas3d.space import Arch
+from nas3d.train.candidates import Phases
 from nas3d.train.finished import TrainedRun
 
 Curves = dict[str, np.ndarray]  # steps and values, by name
@@ -24,8 +25,8 @@ def frontier(run: TrainedRun, chosen: Arch) -> Section:
         *run.folder.glob(f"candidate-*/{RESULT}"),
         *run.folder.glob(f"{RETRAINED}*/{RESULT}"),
     ]
-    scores = read_scores(run.folder) or [read_json(path, {"arch": dict}) for path in results]
-    subnets, objective = Subnets(run.task, run.space, run.task.shape()), run.task.objective
+    scores = read_scores(run.folder) or [Phases.score(path.parent) for path in results]
+    subnets, objective = Subnets(run.task, run.space), run.task.objective
     points = np.array(
         sorted((subnets.cost(s["arch"])["macs"] / 1e9, s["figures"][objective]) for s in scores)
     )
@@ -44,14 +45,14 @@ def frontier(run: TrainedRun, chosen: Arch) -> Section:
 def curves(run: TrainedRun) -> Section:
     section, folders = Section("Training"), [run.folder, *sorted(run.folder.glob(f"{RETRAINED}*"))]
     if (run.folder / VERDICT).exists():
-        verdict, figure = read_json(run.folder / VERDICT, {"kept": str}), run.task.objective
+        verdict, metric = read_json(run.folder / VERDICT, {"kept": str}), run.task.objective
         kept = "trained" if verdict["kept"] == "trained" else "starting"
         section.text = f"It started from another run. The {kept} weights are kept."
         rows = [
-            [name, *(f"{verdict[side][name][figure]:.3g}" for side in ("before", "after"))]
+            [name, *(f"{verdict[side][name][metric]:.3g}" for side in ("before", "after"))]
             for name in verdict["before"]
         ]
-        section.tables.append([[f"Held-out {figure}", "Before", "After"], *rows])
+        section.tables.append([[f"Held-out {metric}", "Before", "After"], *rows])
     for logged in filter(None, map(_logged, folders)):
         with section.chart("Training loss", "step", "loss") as axes:
             steps, losses = logged["train/loss"]

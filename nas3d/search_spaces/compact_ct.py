@@ -23,8 +23,6 @@ def block(name: str, width: Width) -> nn.Module:
 
 
 class CompactCt(nn.Module):
-    centred_maps = True  # even kernels halve each axis, so a cell sits on the middle of its voxels
-
     def __init__(self, classes: int, size: Sequence[int]) -> None:
         super().__init__()
         width: Width = 1

@@ -222,13 +222,13 @@ class Refinement(nn.Module):
         best = scores.argmax(-1, keepdim=True)
         window = (best + torch.arange(-2, 3, device=best.device)).clamp(0, sizes(scores)[3] - 1)
         peak = window[..., 1:4]
-        chances = scores.softmax(-1).gather(-1, peak).permute(0, 3, 1, 2)  # (B, 3, h, w)
+        probabilities = scores.softmax(-1).gather(-1, peak).permute(0, 3, 1, 2)  # (B, 3, h, w)
         similarity = volume.gather(-1, window).permute(0, 3, 1, 2)
-        level = (chances * peak.permute(0, 3, 1, 2)).sum(1, keepdim=True)
-        disparity = LEVEL_PX * level / chances.sum(1, keepdim=True)
+        level = (probabilities * peak.permute(0, 3, 1, 2)).sum(1, keepdim=True)
+        disparity = LEVEL_PX * level / probabilities.sum(1, keepdim=True)
 
         steps = (neighbour_differences(disparity.detach()) / 6).tanh()
-        evidence = self.evidence(regroup(torch.cat([chances, similarity, steps], 1), 16))
+        evidence = self.evidence(regroup(torch.cat([probabilities, similarity, steps], 1), 16))
         features = self.blocks(F.relu(evidence + self.detail(stem)))
         residual, certainty = self.head(features).float().contiguous().split(1, 1)
         disparity = self.upsample(disparity + residual, features)

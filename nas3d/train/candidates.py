@@ -7,27 +7,27 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from nas3d.artifacts.files import read_json, write_json
-from nas3d.artifacts.run import CHECKPOINT, NETWORK, RESULT, RETRAINED, SEARCH
-from nas3d.export.tensors import load_tensors, save_tensors
+from nas3d.artifacts.run import CHECKPOINT, NETWORK, RESULT, RETRAINED, SEARCH, Plan, Score
+from nas3d.artifacts.tensors import load_tensors, save_tensors
 from nas3d.space import Arch, Space
-from nas3d.tasks.task import Task
 from nas3d.train.config import Config, fresh_space, load_pretrained, pinned_choices
 from nas3d.train.gumbel import Gumbel, Table, likely_archs
 from nas3d.train.ranks import Ranks
 from nas3d.train.strategy import Strategy
+from nas3d.train.task import Task
 from nas3d.train.trainer import Trainer
 
 # As shares of the winner's steps.
 SEARCH_STEPS = 0.35
-BRIEF_STEPS = 0.15
+CANDIDATE_STEPS = 0.15
 
 
 def candidate_count(config: Config) -> int:
@@ -41,24 +41,24 @@ class Phases:
     config: Config
     task: Task
     device: torch.device
-    plan: dict[str, Any]
+    plan: Plan
     ranks: Ranks = Ranks()
 
     def choose(self, log_costs: Table) -> Arch:
         """The candidate that validates best after brief training."""
         space, config = fresh_space(self.config, self.task), self.config
         searched = config.strategy == "gumbel" and bool(space.choices)
-        chances = self._search(space, log_costs) if searched else self.chances(space)
-        archs = likely_archs(space, chances, candidate_count(config), config.seed, searched)
+        probabilities = self._search(space, log_costs) if searched else self.probabilities(space)
+        archs = likely_archs(space, probabilities, candidate_count(config), config.seed, searched)
         if len(archs) == 1:
             return archs[0]
         scores = [
-            self.task.error(self._train(f"candidate-{number}", arch, BRIEF_STEPS)["figures"])
+            self.task.error(self._train(f"candidate-{number}", arch, CANDIDATE_STEPS)["figures"])
             for number, arch in enumerate(archs, start=1)
         ]
         return archs[scores.index(min(scores))]
 
-    def chances(self, space: Space) -> Table:
+    def probabilities(self, space: Space) -> Table:
         """Each option's probability: as searched, or else even."""
         if (result := self.folder / SEARCH / RESULT).exists():
             return read_json(result, {"chances": dict}, sealed=True)["chances"]
@@ -75,8 +75,8 @@ class Phases:
         if not self.ranks.once((folder / RESULT).exists):
             strategy = Gumbel(space, self.task, self.config, log_costs)
             self._run(strategy, folder, SEARCH_STEPS)
-            self.ranks.once(lambda: self._finish(folder, {"chances": strategy.chances()}))
-        return self.chances(space)
+            self.ranks.once(lambda: self._finish(folder, {"chances": strategy.probabilities()}))
+        return self.probabilities(space)
 
     def retrain(self, space: Space, arch: Arch) -> nn.Module:
         """`arch` trained from scratch for the run's full steps, unless it already was."""
@@ -86,28 +86,28 @@ class Phases:
 
     def retrained(self) -> list[Arch]:
         """Best first."""
-        results = [self._result(path.parent) for path in self.folder.glob(f"{RETRAINED}*/{RESULT}")]
+        results = [self.score(path.parent) for path in self.folder.glob(f"{RETRAINED}*/{RESULT}")]
         results.sort(key=lambda result: self.task.error(result["figures"]))
         return [result["arch"] for result in results]
 
-    def _train(self, name: str, arch: Arch, share: float, keep: bool = False) -> dict[str, Any]:
+    def _train(self, name: str, arch: Arch, share: float, keep: bool = False) -> Score:
         folder = self.folder / name
         if self.ranks.once((folder / RESULT).exists):
-            return self._result(folder)
+            return self.score(folder)
         space = fresh_space(self.config, self.task)
         trainer = self._run(Strategy(space, self.task, arch), folder, share)
 
         def finish() -> None:
-            figures = trainer.figures.get("network")
-            if keep or not figures:
+            metrics = trainer.metrics.get("network")
+            if keep or not metrics:
                 network = self.task.subnet(space, arch)
-                figures = figures or self.task.validate(network)
+                metrics = metrics or self.task.validate(network)
             if keep:
                 save_tensors(folder / NETWORK, network.state_dict())
-            self._finish(folder, {"arch": arch, "figures": figures})
+            self._finish(folder, {"arch": arch, "figures": metrics})
 
         self.ranks.once(finish)
-        return self._result(folder)
+        return self.score(folder)
 
     def _run(self, strategy: Strategy, folder: Path, share: float) -> Trainer:
         folder.mkdir(parents=True, exist_ok=True)
@@ -117,10 +117,11 @@ class Phases:
         return trainer
 
     @staticmethod
-    def _finish(folder: Path, result: dict[str, Any]) -> None:
+    def _finish(folder: Path, result: Mapping[str, object]) -> None:
         write_json(folder / RESULT, result, sealed=True)
         (folder / CHECKPOINT).unlink()
 
     @staticmethod
-    def _result(folder: Path) -> dict[str, Any]:
-        return read_json(folder / RESULT, {"arch": dict, "figures": dict}, sealed=True)
+    def score(folder: Path) -> Score:
+        stored = read_json(folder / RESULT, {"arch": dict, "figures": dict}, sealed=True)
+        return Score(arch=stored["arch"], figures=stored["figures"])

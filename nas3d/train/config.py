@@ -19,11 +19,11 @@ from nas3d.artifacts.config import (
     refuse_unknown,
 )
 from nas3d.errors import Nas3dError
+from nas3d.products import DEFAULT_SPACE, DEFAULT_TASK, product_named
 from nas3d.search_spaces import load_space
 from nas3d.space import Option, Space
-from nas3d.tasks.registry import TaskName, task_named
-from nas3d.tasks.task import Task
 from nas3d.train.schedule import Decay, Phase
+from nas3d.train.task import Task
 
 SHIPPED_START = "shipped"
 _LENGTHS = ("steps", "minutes", "epochs")
@@ -40,8 +40,8 @@ class Release(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    task: TaskName = "stereo"
-    space: str = "elastic_stereo"
+    task: str = DEFAULT_TASK
+    space: str = DEFAULT_SPACE
     space_options: dict[str, str] = field(default_factory=dict)
     strategy: Literal["elastic", "shrinking", "gumbel", "random"] = "elastic"
     data: tuple[str, ...] = ()
@@ -96,9 +96,12 @@ def load_config(name: str | Path, overrides: Mapping[str, Any]) -> tuple[Config,
 
 def parse_config(values: Mapping[str, Any], source: str) -> tuple[Config, Task]:
     config = build(Config, values, source)
-    kind = task_named(config.task)
+    config = dataclasses.replace(config, task=config.task.lower())
+    kind = product_named(config.task, source).task()
     refuse_unknown(values, (Config, kind.Options), source)
-    return config, kind(build(kind.Options, values, source), config.seed, map(Path, config.data))
+    return config, kind(
+        build(kind.Options, values, source), config.seed, tuple(map(Path, config.data))
+    )
 
 
 def as_stored(config: Config, task: Task) -> dict[str, Any]:
@@ -108,7 +111,9 @@ def as_stored(config: Config, task: Task) -> dict[str, Any]:
 
 
 def fresh_space(config: Config, task: Task) -> Space:
-    space = load_space(config.space, task.space_arguments() | config.space_options, config.seed)
+    space = load_space(
+        config.space, {**task.space_arguments(), **config.space_options}, config.seed
+    )
     return space.as_stored(*config.release) if config.release else space
 
 

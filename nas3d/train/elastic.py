@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from nas3d.artifacts.progress import progress
-from nas3d.artifacts.run import read_scores, write_scores
+from nas3d.artifacts.run import Score, read_scores, write_scores
 from nas3d.errors import Nas3dError
 from nas3d.space import Arch, Space
-from nas3d.tasks.task import Batch, Task
 from nas3d.train.config import Config, pinned_choices
 from nas3d.train.replay import Replay
 from nas3d.train.schedule import Moment, Phase
 from nas3d.train.strategy import Strategy
+from nas3d.train.task import Batch, Task
 
 _SCORING_STREAM = 8
 
@@ -125,7 +125,7 @@ class Shrinking(Sandwich):
 ELASTIC: dict[str, type[Sandwich]] = {"elastic": Sandwich, "shrinking": Shrinking}
 
 
-def score_subnets(run: Path, count: int, space: Space, task: Task) -> list[dict[str, Any]]:
+def score_subnets(run: Path, count: int, space: Space, task: Task) -> list[Score]:
     """Validate the smallest, the largest, and subnets of every size between."""
     scores = read_scores(run)
     known = {str(score["arch"]): score["figures"] for score in scores}

@@ -5,16 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nas3d.artifacts.run import RECORD, SHIPPED_RUN, WEIGHTS, Record, read_scores
+from nas3d.artifacts.run import RECORD, WEIGHTS, Record, read_scores
+from nas3d.artifacts.tensors import load_tensors
 from nas3d.errors import Nas3dError
-from nas3d.export.tensors import load_tensors
+from nas3d.products import SHIPPED_RUN
 from nas3d.search_spaces import SHIPPED
 from nas3d.space import Space
-from nas3d.tasks.task import Task
 from nas3d.train.candidates import Phases
 from nas3d.train.config import Config, Release, fresh_space, parse_config
+from nas3d.train.device import pick_device
 from nas3d.train.elastic import ELASTIC
-from nas3d.train.plan import pick_device
+from nas3d.train.task import Task
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,9 +38,9 @@ class TrainedRun:
         """`space_reference` says where a user's own space is, if not where it was in training."""
         record = Record.load(run)
         config, task = parse_config(record.config, str(run / RECORD))
-        task.options = replace(task.options, **record.plan["options"])
+        task = task.with_options(record.plan["options"])
         # The package carries no data, so the shipped run is calibrated on procedural scenes.
-        task.folder = None if run == SHIPPED_RUN else run
+        task = replace(task, folder=None if run == SHIPPED_RUN else run)
         if space_reference is not None:
             config = replace(config, space=space_reference)
         elif config.space not in SHIPPED:

@@ -11,11 +11,11 @@ from torch import Tensor
 from nas3d.errors import Nas3dError
 from nas3d.space import Arch, Option, Space
 from nas3d.space.relaxation import gumbel_softmax
-from nas3d.tasks.task import Batch, Task
 from nas3d.train.config import Config, pinned_choices
 from nas3d.train.optimizer import optimizer_state, restore_optimizer
 from nas3d.train.schedule import Moment
 from nas3d.train.strategy import Strategy
+from nas3d.train.task import Batch, Task
 
 Table = Mapping[str, Sequence[float]]  # a number for each option of each choice
 _WARM_UP = 0.15  # of the steps: until then, untrained weights would only mislead the logits
@@ -100,15 +100,15 @@ class Gumbel(Strategy):
         self._adam.zero_grad()
         return {"train/temperature": self._temperature} | {
             f"choices/{name}/{option}": chance
-            for name, chances in self.chances().items()
-            for option, chance in zip(self.space.choices[name], chances, strict=True)
+            for name, probabilities in self.probabilities().items()
+            for option, chance in zip(self.space.choices[name], probabilities, strict=True)
         }
 
-    def chances(self) -> dict[str, list[float]]:
+    def probabilities(self) -> dict[str, list[float]]:
         return {name: logits.detach().softmax(0).tolist() for name, logits in self.logits.items()}
 
     def watched(self) -> dict[str, Arch]:
-        return {"likeliest": likely_archs(self.space, self.chances(), 1, 0)[0]}
+        return {"likeliest": likely_archs(self.space, self.probabilities(), 1, 0)[0]}
 
     def state(self) -> dict[str, Tensor]:
         logits = {f"logits.{name}": tensor for name, tensor in self.logits.items()}
@@ -121,17 +121,17 @@ class Gumbel(Strategy):
 
 
 def likely_archs(
-    space: Space, chances: Table, count: int, seed: int, likeliest: bool = True
+    space: Space, probabilities: Table, count: int, seed: int, likeliest: bool = True
 ) -> list[dict[str, Option]]:
-    """Up to `count` architectures that differ in effect: the likeliest, then draws by `chances`."""
-    if set(chances) != set(space.choices):
+    """Up to `count` architectures that differ in effect: the likeliest, then random draws."""
+    if set(probabilities) != set(space.choices):
         raise Nas3dError(f"the stored probabilities are not those of the space {space.name}")
     rng, found = np.random.default_rng(seed), dict[str, dict[str, Option]]()
     for attempt in range(20 * count):
         arch = {}
         for name, options in space.choices.items():
             noise = 0 if likeliest and not attempt else rng.gumbel(size=len(options))
-            arch[name] = options[int(np.argmax(np.log(np.add(chances[name], 1e-30)) + noise))]
+            arch[name] = options[int(np.argmax(np.log(np.add(probabilities[name], 1e-30)) + noise))]
         found.setdefault(str(space.active(arch)), arch)
         if len(found) == count:
             break

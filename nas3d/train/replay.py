@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nas3d.tasks.task import Batch
+from nas3d.train.task import Batch
 
 
 class Replay:

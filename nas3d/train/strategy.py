@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from nas3d.space import Arch, Space
-from nas3d.tasks.task import Batch, Task
 from nas3d.train.schedule import Moment, Phase
+from nas3d.train.task import Batch, Task
 
 
 class Strategy:

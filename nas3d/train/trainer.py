@@ -14,7 +14,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
@@ -23,15 +22,15 @@ from torch.utils.data import DataLoader, Dataset
 from torch.utils.tensorboard import SummaryWriter
 
 from nas3d.artifacts.progress import progress
-from nas3d.artifacts.run import CHECKPOINT
+from nas3d.artifacts.run import CHECKPOINT, Plan
+from nas3d.artifacts.tensors import load_groups, save_groups
 from nas3d.errors import Nas3dError
-from nas3d.export.tensors import load_groups, save_groups
-from nas3d.tasks.task import Batch, Task, moved
 from nas3d.train.config import Config
 from nas3d.train.optimizer import Optimizer, optimizer_state, restore_optimizer
 from nas3d.train.ranks import Ranks
 from nas3d.train.schedule import Moment, moment
 from nas3d.train.strategy import Strategy
+from nas3d.train.task import Batch, Task, moved
 
 CHECKPOINT_SECONDS = 30.0
 STEPS_PER_VALIDATION = 1000
@@ -52,7 +51,7 @@ class Trainer:
         strategy: Strategy,
         config: Config,
         device: torch.device,
-        plan: dict[str, Any],
+        plan: Plan,
         ranks: Ranks = Ranks(),
     ) -> None:
         self.strategy, self.config, self.device, self.ranks = strategy, config, device, ranks
@@ -63,7 +62,7 @@ class Trainer:
         )
         self.done = 0
         self.skipped = 0
-        self.figures: dict[str, dict[str, float]] = {}
+        self.metrics: dict[str, dict[str, float]] = {}
         """Of the strategy's watched subnets, when they were last validated."""
         self._interrupted, self._stopping = threading.Event(), False
 
@@ -163,9 +162,9 @@ class Trainer:
 
     def _validate(self, board: SummaryWriter) -> None:
         for name, arch in self.strategy.watched().items():
-            self.figures[name] = self.task.validate(self.task.subnet(self.space, arch))
-            for figure, value in self.figures[name].items():
-                board.add_scalar(f"validation/{figure}/{name}", value, self.done)
+            self.metrics[name] = self.task.validate(self.task.subnet(self.space, arch))
+            for metric, value in self.metrics[name].items():
+                board.add_scalar(f"validation/{metric}/{name}", value, self.done)
 
     def _save(self, path: Path) -> None:
         groups = {

@@ -1,0 +1,1 @@
+"""The runtimes that run a graph, its timing, and its parity with PyTorch."""

@@ -1,1 +1,0 @@
-"""What a subnet costs: MACs, parameters and time."""

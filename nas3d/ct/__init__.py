@@ -1,0 +1,1 @@
+"""CT: a 3D classifier from scans and labels."""

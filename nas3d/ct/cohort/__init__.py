@@ -1,0 +1,1 @@
+"""From scans and labels to checked, split and cached cohorts."""

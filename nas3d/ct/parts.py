@@ -1,0 +1,39 @@
+"""The CT product, as the core sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from nas3d.backends.model import Model
+    from nas3d.extraction.exporter import Exporter
+    from nas3d.reports.section import Section
+    from nas3d.train.task import Task
+
+TITLE = "CT"
+
+
+def task() -> type[Task]:
+    from nas3d.ct.task import CtTask
+
+    return CtTask
+
+
+def exporter() -> Callable[..., Exporter]:
+    from nas3d.ct.exporter import CtExporter
+
+    return CtExporter
+
+
+def model() -> type[Model]:
+    from nas3d.ct.model import CtModel
+
+    return CtModel
+
+
+def report(bundle: Path, task: Task | None, rivals: Sequence[Path]) -> list[Section]:
+    from nas3d.ct.report import sections
+
+    return sections(bundle, task, rivals)

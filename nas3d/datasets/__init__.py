@@ -1,1 +1,0 @@
-"""Layouts of real data, and procedural data."""

@@ -1,0 +1,55 @@
+"""What export needs from a task: the ends of its graph."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Generic, TypeVar
+
+from torch import Tensor, nn
+
+from nas3d.artifacts.bundle import Shape, Tolerance
+from nas3d.backends.runner import Feeds
+from nas3d.products import product_named
+from nas3d.train.task import Task
+
+TaskT = TypeVar("TaskT", bound=Task)
+Size = str | Sequence[int] | None
+
+
+@dataclass(frozen=True)
+class Exporter(ABC, Generic[TaskT]):
+    task: TaskT
+
+    outputs: ClassVar[tuple[str, ...]]
+    """The names of the graph's outputs."""
+
+    @abstractmethod
+    def shape(self, size: Size = None, max_disparity: int | None = None) -> Shape:
+        """A bundle's `preprocessing`; by default also the shape at which devices are profiled."""
+
+    def description(self, network: nn.Module) -> Mapping[str, object]:
+        """What else the manifest of `network`'s bundle says."""
+        return {}
+
+    @abstractmethod
+    def graph(self, network: nn.Module, shape: Shape) -> nn.Module:
+        """`network` as it is exported."""
+
+    @abstractmethod
+    def check_inputs(self, shape: Shape) -> dict[str, Tensor]:
+        """Synthetic inputs, by name, on which to compare and time a graph."""
+
+    @abstractmethod
+    def examples(self, shape: Shape, data: Path | None) -> Iterable[Feeds]:
+        """A few typical inputs of the graph, which set INT8's ranges: of `data`, or the task's."""
+
+    @abstractmethod
+    def tolerances(self, expected: Feeds, precision: str) -> dict[str, Tolerance]:
+        """How near to the float32 outputs `expected` a graph of that precision must come."""
+
+
+def exporter_of(task: Task) -> Exporter:
+    return product_named(task.name).exporter()(task)

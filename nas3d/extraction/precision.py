@@ -1,0 +1,142 @@
+"""Puts FP16 or INT8 into an ONNX graph. Inputs, outputs and sensitive nodes stay float32."""
+
+from __future__ import annotations
+
+import logging
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx
+from onnxruntime import quantization
+from onnxruntime.transformers.onnx_model import OnnxModel
+
+from nas3d.backends.runner import Feeds
+from nas3d.backends.tensorrt_builder import KEPT_IN_FLOAT32
+
+_HEAVY = {"Conv", "ConvTranspose", "MatMul", "Gemm"}
+_HARMLESS = {
+    "Add", "Mul", "Relu", "LeakyRelu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh",
+    "BatchNormalization", "MaxPool", "AveragePool", "Resize", "Pad", "Concat", "Split", "Slice",
+    "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Tile", "Gather",
+    "GatherElements", "DepthToSpace", "ArgMax", "Identity",
+}  # fmt: skip
+_LEAST_INT8_CHANNELS = 16
+
+
+def to_fp16(model: bytes) -> bytes:
+    """Convolutions and matrix products run in half precision, and so does what harmlessly follows.
+
+    A square, a sum over an axis, a division or a softmax runs in float32, and so does all that
+    follows it, up to the next convolution. That keeps pixel positions and disparities exact.
+    """
+    proto = onnx.load_from_string(model)
+    exact = {item.name for item in proto.graph.initializer}
+    half: set[str] = set()
+    kept = []
+    for node in proto.graph.node:
+        inputs = [name for name in node.input if name and name not in exact]
+        if node.op_type.startswith("Gather"):
+            inputs = inputs[:1]
+        squares = node.op_type == "Mul" and node.input[0] == node.input[1]
+        follows = node.op_type in _HARMLESS and not squares and set(inputs) <= half
+        if node.op_type in _HEAVY or (follows and inputs):
+            half.update(node.output if node.op_type != "ArgMax" else ())
+        else:
+            node.name = KEPT_IN_FLOAT32 + node.name
+            kept.append(node.name)
+    converted = OnnxModel(proto)
+    with _quiet():
+        converted.convert_float_to_float16(
+            use_symbolic_shape_infer=False, keep_io_types=True, node_block_list=kept
+        )
+    # ONNX Runtime 1.30 repeats a cast for each of its readers, under one name.
+    nodes = {tuple(node.output): node for node in converted.nodes()}
+    converted.graph().ClearField("node")
+    converted.add_nodes(nodes.values())
+    converted.topological_sort(is_deterministic=True)
+    return _checked(converted.model)
+
+
+def to_int8(model: bytes, examples: Iterable[Feeds]) -> bytes:
+    """Quantises convolutions' inputs and weights, symmetrically, to the ranges of `examples`.
+
+    The convolutions that read raw pixels or costs, and those that give the result, are left alone.
+    """
+    proto = onnx.load_from_string(model)
+    _unshare_weights(proto.graph)
+    with tempfile.TemporaryDirectory() as folder, _quiet():
+        source, result = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
+        source.write_bytes(proto.SerializeToString())
+        quantization.quantize_static(
+            source,
+            result,
+            _Examples(examples),
+            quant_format=quantization.QuantFormat.QDQ,
+            per_channel=True,
+            op_types_to_quantize=["Conv"],
+            nodes_to_exclude=_sensitive_convolutions(proto.graph),
+            extra_options={
+                "ActivationSymmetric": True,
+                "WeightSymmetric": True,
+                "QuantizeBias": False,  # TensorRT rejects INT32 biases
+                "AddQDQPairToWeight": True,
+                "DedicatedQDQPair": True,
+                "OpTypesToExcludeOutputQuantization": ["Conv"],
+            },
+        )
+        return _checked(onnx.load(result))
+
+
+def _unshare_weights(graph: onnx.GraphProto) -> None:
+    """Give each convolution its own kernel: TensorRT 8 wants a Q/DQ pair for each."""
+    kernels, uses = {item.name: item for item in graph.initializer}, Counter[str]()
+    for node in (node for node in graph.node if node.op_type == "Conv"):
+        if (name := node.input[1]) in kernels and uses[name]:
+            copy = graph.initializer.add()
+            copy.CopyFrom(kernels[name])
+            node.input[1] = copy.name = f"{name}.{uses[name]}"
+        uses[name] += 1
+
+
+def _sensitive_convolutions(graph: onnx.GraphProto) -> list[str]:
+    shapes = {item.name: item.dims for item in graph.initializer}
+    final, names = {output.name for output in graph.output}, []
+    for node in reversed(graph.node):
+        gives_result = not final.isdisjoint(node.output)
+        if node.op_type == "Conv":
+            if gives_result or shapes.get(node.input[1], (0, 0))[1] < _LEAST_INT8_CHANNELS:
+                names.append(node.name)
+        elif gives_result:
+            final.update(node.input)
+    return names
+
+
+class _Examples(quantization.CalibrationDataReader):
+    def __init__(self, examples: Iterable[Feeds]) -> None:
+        self._examples = iter(examples)
+
+    def get_next(self) -> Feeds | None:
+        return next(self._examples, None)
+
+
+def _checked(model: onnx.ModelProto) -> bytes:
+    del model.graph.value_info[:], model.metadata_props[:]
+    onnx.checker.check_model(model)
+    return model.SerializeToString()
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """ONNX Runtime's tools give advice through the root logger, which also sets that one up."""
+    root = logging.getLogger()
+    level, handler = root.level, logging.NullHandler()
+    root.setLevel(logging.ERROR)
+    root.addHandler(handler)
+    try:
+        yield
+    finally:
+        root.removeHandler(handler)
+        root.setLevel(level)

@@ -1,0 +1,43 @@
+"""`nas3d.load`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from nas3d.artifacts.bundle import Bundle
+from nas3d.products import product_named
+
+
+def load(
+    bundle: str | Path,
+    backend: str | None = None,
+    threads: int | None = None,
+    *,
+    calib: str | Path | Sequence[str | Path] | None = None,
+    focal: float | str | None = None,
+    baseline: str | None = None,
+    resized: bool = False,
+    rectified: bool = False,
+    check: bool = True,
+    min_confidence: float | None = None,
+) -> Any:
+    """A `StereoModel` or `CtModel`, by default on this machine's fastest backend.
+
+    The other options are for stereo. `calib`, or `focal` with a `baseline` such as "12cm", gives
+    depth. The views may be `resized` from the calibration's size, or `rectified` already.
+    """
+    opened = Bundle.open(Path(bundle))
+    return product_named(opened.manifest["task"], bundle).model()(
+        opened,
+        backend,
+        threads,
+        calib=calib,
+        focal=focal,
+        baseline=baseline,
+        resized=resized,
+        rectified=rectified,
+        check=check,
+        min_confidence=min_confidence,
+    )

@@ -1,1 +1,0 @@
-"""Runs bundles. Imports no torch."""

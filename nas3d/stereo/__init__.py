@@ -1,0 +1,1 @@
+"""Stereo: disparity and depth from two views."""

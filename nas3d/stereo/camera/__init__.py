@@ -1,0 +1,1 @@
+"""A user's rig: its calibration, its frames, and their faults."""

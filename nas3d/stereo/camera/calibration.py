@@ -1,0 +1,182 @@
+"""A rig's geometry: from raw views to rectified ones, and from disparity to metres."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import cv2
+import numpy as np
+
+from nas3d.errors import Nas3dError
+
+_CENTRAL = (0.43, 0.57)  # where a principal point lies, as shares of its image
+_SHORTEST_FOCAL = 0.12  # as a share of the width: a view of 153 degrees
+log = logging.getLogger("nas3d")
+
+
+@dataclass(frozen=True, eq=False)
+class Lens:
+    matrix: np.ndarray
+    distortion: np.ndarray
+    fisheye: bool
+
+    def maps(
+        self, turn: np.ndarray, projection: np.ndarray, size: Sequence[int]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        model = cv2.fisheye if self.fisheye else cv2
+        arguments = (self.matrix, self.distortion, turn, projection[:, :3], tuple(size)[::-1])
+        return model.initUndistortRectifyMap(*arguments, cv2.CV_16SC2)
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """What a file says. It has `projections`, or else a `pose`, or else only a `focal`."""
+
+    source: str
+    baseline_m: float
+    size: tuple[int, int] | None = None
+    focal: float | None = None
+    lenses: tuple[Lens, Lens] | None = None
+    """If the views are raw."""
+    pose: tuple[np.ndarray, np.ndarray] | None = None
+    """The rotation and translation from the left camera's frame to the right one's."""
+    turns: tuple[np.ndarray, np.ndarray] | None = None
+    projections: tuple[np.ndarray, np.ndarray] | None = None
+    """The rectified cameras' matrices."""
+
+    def rig(self, size: Sequence[int], resized: bool = False, rectified: bool = False) -> Rig:
+        """For views of `size`. They may be `resized` from the calibration's, or `rectified`."""
+        height, width = size
+        if self.focal is not None:
+            self._require_pixels(self.focal, width)
+            matrix = np.array([[self.focal, 0, width / 2 - 0.5], [0, self.focal, height / 2 - 0.5]])
+            return Rig((height, width), self.baseline_m, (matrix, matrix))
+        fitted = self._at(height, width, resized)
+        self._require_pixels(fitted._matrices[0][0, 0], width)
+        if fitted.projections is None:
+            if rectified and not self._is_rectified():
+                raise Nas3dError(
+                    f"{self.source} does not say how the views were rectified (it has no "
+                    "projection matrices): give their focal length with --focal"
+                )
+            fitted = fitted._aligned(height, width)
+        assert fitted.projections
+        lenses = None if rectified else fitted.lenses
+        return Rig((height, width), self.baseline_m, fitted.projections, lenses, fitted.turns)
+
+    @property
+    def _matrices(self) -> Sequence[np.ndarray]:
+        return [lens.matrix for lens in self.lenses or ()] or self.projections or ()
+
+    def _require_pixels(self, focal: float, width: int) -> None:
+        if focal < _SHORTEST_FOCAL * width:
+            raise Nas3dError(
+                f"{self.source} gives a focal length of {focal:g} px for views {width} px wide, "
+                "which looks like millimetres: divide it by the pixel's size in millimetres"
+            )
+
+    def _is_rectified(self) -> bool:
+        """Whether rectifying would change nothing."""
+        assert self.lenses and self.pose
+        rotation, translation = self.pose
+        return (
+            np.allclose(self._matrices[0], self._matrices[1])
+            and not any(lens.fisheye or lens.distortion.any() for lens in self.lenses)
+            and np.allclose(rotation, np.eye(3))
+            and not translation[1:].any()
+        )
+
+    def _at(self, height: int, width: int, resized: bool) -> Calibration:
+        if self.size is None:
+            matrix = np.mean([each[:, :3] for each in self._matrices], axis=0)
+            shares = matrix[:2, 2] / (width, height)
+            if not all(_CENTRAL[0] < share < _CENTRAL[1] for share in shares):
+                raise Nas3dError(
+                    f"{self.source} seems made for views of about {2 * matrix[1, 2]:.0f}x"
+                    f"{2 * matrix[0, 2]:.0f}, and these are {height}x{width}: calibrate at this "
+                    "size, or add image_width and image_height to the file"
+                )
+        if self.size is None or self.size == (height, width):
+            return self
+        made_for = "{} is for views of {}x{}".format(self.source, *self.size)
+        if not resized:
+            raise Nas3dError(
+                f"{made_for}, and these are {height}x{width}. If they were only resized, not "
+                "cropped, pass --resized; otherwise calibrate at this size"
+            )
+        log.info("%s, so it is rescaled to %dx%d", made_for, height, width)
+        x, y = width / self.size[1], height / self.size[0]
+        scale = np.array([[x, 0, (x - 1) / 2], [0, y, (y - 1) / 2], [0, 0, 1]])
+        changes: dict = {}
+        if self.lenses:
+            changes["lenses"] = [replace(lens, matrix=scale @ lens.matrix) for lens in self.lenses]
+        if self.projections:
+            changes["projections"] = [scale @ matrix for matrix in self.projections]
+        return replace(self, **changes)
+
+    def _aligned(self, height: int, width: int) -> Calibration:
+        """With rectified cameras that show no pixel from outside the raw views."""
+        assert self.lenses and self.pose
+        fisheye = self.lenses[0].fisheye
+        # A fisheye sees too widely for one flat image, so its centre keeps its own scale.
+        cameras = [
+            part
+            for lens in self.lenses
+            for part in (lens.matrix, np.zeros(5) if fisheye else lens.distortion)
+        ]
+        rotation, translation = self.pose
+        *turns, left, right = cv2.stereoRectify(
+            *cameras, (width, height), rotation, translation.reshape(3, 1), alpha=0
+        )[:4]  # type: ignore[call-overload]
+        return replace(self, turns=(turns[0], turns[1]), projections=(left, right))
+
+
+@dataclass(frozen=True, eq=False)
+class Rig:
+    size: tuple[int, int]
+    baseline_m: float
+    projections: tuple[np.ndarray, np.ndarray]
+    lenses: tuple[Lens, Lens] | None = None
+    turns: tuple[np.ndarray, np.ndarray] | None = None
+
+    @cached_property
+    def _maps(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        cameras = zip(self.lenses or (), self.turns or (), self.projections, strict=True)
+        return [lens.maps(turn, projection, self.size) for lens, turn, projection in cameras]
+
+    def rectify(self, views: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        if self.lenses is None:
+            return views
+        pairs = zip(views, self._maps, strict=True)
+        edge = cv2.BORDER_REPLICATE
+        return [cv2.remap(view, *maps, cv2.INTER_LINEAR, borderMode=edge) for view, maps in pairs]
+
+    def rectify_points(self, points: np.ndarray, camera: int) -> np.ndarray:
+        """Where (N, 2) pixels of the left (0) or right (1) raw view lie once it is rectified."""
+        assert self.lenses and self.turns
+        lens = self.lenses[camera]
+        undistort: Any = cv2.fisheye.undistortPoints if lens.fisheye else cv2.undistortPoints
+        ideal = {"R": self.turns[camera], "P": self.projections[camera][:, :3]}
+        return undistort(points[:, None].astype(float), lens.matrix, lens.distortion, **ideal)[:, 0]
+
+    @property
+    def offset_px(self) -> float:
+        """What the principal points add to a disparity."""
+        return float(self.projections[1][0, 2] - self.projections[0][0, 2])
+
+    def depth(self, disparity: np.ndarray, known: np.ndarray | None = None) -> np.ndarray:
+        """Metres along the left camera's axis, where `known`: by default, where the rays meet."""
+        parallax = disparity.astype(np.float32, copy=False) + np.float32(self.offset_px)
+        parallax = np.where(parallax > 0 if known is None else known, parallax, np.float32("nan"))
+        return np.float32(self.projections[0][0, 0] * self.baseline_m) / parallax
+
+    def points(self, depth: np.ndarray, keep: np.ndarray) -> np.ndarray:
+        """(N, 3) metres, with x to the right, y down and z ahead."""
+        (fx, _, cx), (_, fy, cy) = self.projections[0][:2, :3].tolist()
+        rows, columns = (np.arange(side, dtype=np.float32) for side in depth.shape)
+        planes = depth * ((columns - cx) / fx), depth * ((rows - cy) / fy)[:, None], depth
+        return np.compress(keep.ravel(), cv2.merge(planes).reshape(-1, 3), axis=0)

@@ -1,0 +1,1 @@
+"""Procedural scenes, and the cameras that see them."""
