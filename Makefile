@@ -8,15 +8,21 @@ export ORT_DISABLE_TELEMETRY = 1
 demo: $(VENV)/.train
 	$(BIN)/nas3d demo
 
-test: $(VENV)/.train $(VENV)/.dev
+test: $(VENV)/.train $(VENV)/.dev $(VENV)/oldest
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	$(VENV)/oldest/bin/python tests/oldest_versions.py
 
 benchmark: $(VENV)/.train
 	$(BIN)/python benchmarks/stereo.py runs/benchmark
+
+# The device install, on the lowest versions that setup.cfg allows.
+$(VENV)/oldest: setup.cfg | $(VENV)/.dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $@
+	$(BIN)/uv pip install --quiet --python $@ --resolution lowest-direct --editable .
 
 # One stamp for each extra in setup.cfg.
 $(VENV)/.%: setup.cfg

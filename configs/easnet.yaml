@@ -8,7 +8,7 @@ phases:
   - {epochs: 64, loss_weights: &weights [1, 1, 1, 1, 0.667, 0.333]}
   - {epochs: 27, warm_up: 2, rate: 0.5, loss_weights: *weights, unlock: kernel}
   - {epochs: 27, warm_up: 2, rate: 0.5, loss_weights: *weights, unlock: depth, subnets: 2}
-  - {epochs: 27, warm_up: 2, rate: 0.5, loss_weights: *weights, unlock: expand, subnets: 4, sort_channels: yes}
+  - {epochs: 27, warm_up: 2, rate: 0.5, loss_weights: *weights, unlock: expand, subnets: 4, sort_channels: true}
   - {epochs: 27, warm_up: 2, rate: 0.5, loss_weights: *weights, unlock: scales, subnets: 6}
 optimizer: adam
 decay: cosine
@@ -25,4 +25,4 @@ real_share: 1
 validation_share: 0.05
 validation_scenes: 0
 calibration_batches: 100
-lighten: yes
+lighten: true

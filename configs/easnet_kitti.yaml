@@ -25,4 +25,4 @@ real_share: 1
 validation_share: 0.1
 validation_scenes: 0
 calibration_batches: 100
-lighten: yes
+lighten: true

@@ -26,4 +26,4 @@ real_share: 1
 validation_share: 0.05
 validation_scenes: 0
 calibration_batches: 50
-lighten: yes
+lighten: true

@@ -9,6 +9,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+import SimpleITK as sitk
 import torch
 from hypothesis import settings
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -16,8 +17,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import nas3d
 from nas3d.artifacts.run import CHECKPOINT, WEIGHTS, read_scores
 from nas3d.artifacts.tensors import load_tensors
-from nas3d.ct.scans.nifti import write_nifti
-from nas3d.ct.scans.scan import Scan
 from nas3d.stereo.images import write_disparity
 from nas3d.train.finished import TrainedRun
 from nas3d.train.trainer import Trainer
@@ -135,7 +134,9 @@ def write_volume(path, seed, bright=False, shape=(8, 12, 12), spacing=(2.0, 1.0,
     voxels = np.random.default_rng(seed).normal(-500, 100, shape).round().astype(np.float32)
     voxels[2:6, 3:8, 3:8] += 900 * bright
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_nifti(path, voxels, Scan(voxels, np.diag(spacing)[:, ::-1], np.zeros(3)))
+    image = sitk.GetImageFromArray(voxels)
+    image.SetSpacing(spacing[::-1])
+    sitk.WriteImage(image, path)
     return path
 
 
@@ -157,7 +158,7 @@ def write_csv(path, rows, header=("patient", "path", "label")):
 @pytest.fixture(scope="session")
 def phantom_run(tmp_path_factory):
     run = tmp_path_factory.mktemp("runs") / "phantoms"
-    settings = {"steps": 600, "volume": "20x20x28", "phantoms": 200, "candidates": 2, "threads": 1}
+    settings = {"steps": 300, "volume": "20x20x28", "phantoms": 200, "candidates": 2, "threads": 1}
     nas3d.search("ct", run, **settings, report="no")
     return run
 
@@ -196,15 +197,15 @@ def bundle(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def lowered(tmp_path_factory, request):
-    """A function from a task and a precision to a bundle of its default model."""
+    """A function from a task and a precision to a bundle of its default model, as for a GPU."""
 
     @functools.cache
-    def make(task, precision):
+    def make(task, precision, backend="torch-cpu"):
         options = {"arch": "largest", "size": "96x160", "max_disparity": 32}
         if task == "ct":
             options = {"run": request.getfixturevalue("phantom_run"), "latency": "60s"}
         folder = tmp_path_factory.mktemp("bundles") / precision
-        nas3d.extract(folder, precision=precision, backend="cpu", **options)
+        nas3d.extract(folder, precision=precision, backend=backend, **options)
         return folder
 
     return make

@@ -94,6 +94,8 @@ class Manifest(_Described, total=False):
     """docs/formats.md describes the fields. A task may add its own."""
 
     unused: list[str]
+    validated_on: str
+    cpu_only: bool
     checksums: dict[str, str]
 
 

@@ -72,7 +72,13 @@ def _versions() -> dict[str, str]:
 
 
 CPU = Backend(
-    name="onnxruntime-cpu", alias="cpu", require=_onnxruntime, versions=_versions, open=OnnxRunner
+    name="onnxruntime-cpu",
+    alias="cpu",
+    precisions=("fp32", "int8"),
+    integer_kernels=True,
+    require=_onnxruntime,
+    versions=_versions,
+    open=OnnxRunner,
 )
 CUDA = Backend(
     name="onnxruntime-cuda",

@@ -20,7 +20,7 @@ from nas3d.artifacts.profile import (
 from nas3d.artifacts.progress import progress
 from nas3d.backends import trtexec
 from nas3d.backends.engine import build_engine, engine_record, holds_engine
-from nas3d.backends.model import Model
+from nas3d.backends.model import Model, require_gpu_graph
 from nas3d.backends.parity import require_parity
 from nas3d.backends.registry import TENSORRT, conditions, local_target, open_runner
 from nas3d.backends.runner import Feeds, Runner, Target
@@ -130,6 +130,7 @@ def build(bundle: str | Path, *, overwrite: bool = False) -> BuildResult:
     opened = Bundle.open(Path(bundle))
     latency = opened.manifest["latency"]
     target = local_target(TENSORRT, latency["threads"], latency["precision"])
+    require_gpu_graph(opened)
     if not overwrite and holds_engine(opened):
         raise Nas3dError(f"{bundle} already holds {ENGINE}: pass --overwrite to build it again")
     result = _time_bundle(opened, build_engine(opened, target))

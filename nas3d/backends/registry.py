@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from nas3d.artifacts.bundle import Conditions
-from nas3d.backends import hardware, onnx_runner, tensorrt_backend, torch_backend
+from nas3d.backends import hardware, onnx_runner, openvino_runner, tensorrt_backend, torch_backend
 from nas3d.backends.runner import PRECISIONS, Backend, Runner, Target
 from nas3d.errors import Nas3dError, NotInstalled, Unavailable
 
 TENSORRT, CPU = tensorrt_backend.BACKEND.name, onnx_runner.CPU.name
 EMULATOR = torch_backend.CPU.name
-BACKENDS = [  # the fastest first
+BACKENDS = [  # GPUs' first, and among those the fastest
     tensorrt_backend.BACKEND,
     torch_backend.CUDA,
     onnx_runner.CUDA,
     onnx_runner.CPU,
+    openvino_runner.BACKEND,
     torch_backend.CPU,
 ]
 ReasonOf = Callable[[Backend], Unavailable | None]
@@ -70,6 +72,21 @@ def local_target(backend: str | None = None, threads: int = 1, precision: str = 
         raise reason
     device = str(hardware.gpu()) if chosen.on_gpu else hardware.processor()
     return Target(chosen.name, device, precision_named(precision), threads)
+
+
+def rival_targets(target: Target, any_backend: bool, any_precision: bool) -> list[Target]:
+    """The others here that could be faster. Which of two CPU backends is depends on the graph."""
+    own = backend_named(target.backend)
+    backends = [own]
+    if any_backend and not own.on_gpu:
+        others = (b for b in BACKENDS if b.automatic and not b.on_gpu and b is not own)
+        backends += [backend for backend in others if not unavailable_reason(backend)]
+    rivals = [
+        replace(target, backend=backend.name, precision=precision)
+        for backend in backends
+        for precision in (backend.precisions if any_precision else [target.precision])
+    ]
+    return [rival for rival in rivals if rival != target]
 
 
 def precision_named(name: str) -> str:

@@ -52,6 +52,8 @@ class Backend:
     """Whether it may be the default."""
     precisions: tuple[str, ...] = ("fp32",)
     """Those in which it gains speed. It runs the others too."""
+    integer_kernels: bool = False
+    """Whether INT8 is written for a CPU's integer kernels, rather than as TensorRT wants it."""
     require: Callable[[], object]
     """Raises `Unavailable`, with the reason, unless it will run here."""
     versions: Callable[[], dict[str, str]]

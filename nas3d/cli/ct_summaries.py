@@ -63,7 +63,7 @@ def cam(result: CamResult) -> str:
         [
             f"Predicted {result['prediction']}. Evidence for {result.get('class')} is in "
             f"{Path(result['out'], 'cam.nii.gz')} and three pictures.",
-            f"The map has {cells} cells of {sides} {result['cell_unit']}; "
+            f"The {result['method']} map has {cells} cells of {sides} {result['cell_unit']}; "
             "anything finer is interpolation.",
             *wording.synthetic(result),
         ]

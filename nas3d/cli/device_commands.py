@@ -34,12 +34,19 @@ def probes(
     size: Size = None,
     max_disparity: MaxDisparity = None,
     precision: Annotated[str, option("fp32, fp16 or int8.")] = "fp32",
+    backend: Annotated[str, option("For int8: tensorrt or cpu.")] = "tensorrt",
     space: Space = None,
     as_json: Json = False,
 ) -> None:
     """Write graphs for another device to time, so that extract can work for it."""
     result = nas3d.probes(
-        out, run=run, size=size, max_disparity=max_disparity, precision=precision, space=space
+        out,
+        run=run,
+        size=size,
+        max_disparity=max_disparity,
+        precision=precision,
+        backend=backend,
+        space=space,
     )
     show(result, as_json, summaries.probes)
 

@@ -95,7 +95,7 @@ def extract(
     max_disparity: MaxDisparity = None,
     backend: Backend = None,
     threads: Threads = None,
-    precision: Annotated[str | None, option("fp32 (the default), fp16 or int8.")] = None,
+    precision: Annotated[str | None, option("auto (the default), fp32, fp16 or int8.")] = None,
     profile: Annotated[Path | None, option("Extract for the device that made this file.")] = None,
     data: Annotated[
         list[Path] | None, option("Calibrates int8; or a Gumbel run's own, to retrain.")
@@ -179,7 +179,7 @@ def predict(
     result = model.predict_files(inputs, out, overwrite, **options)
     show(result, as_json, summaries.predict)
     if failed := result["errors"]:
-        raise Nas3dError(f"{len(failed)} of {len(inputs)} inputs have no prediction: {failed[0]}")
+        raise Nas3dError(f"{len(failed)} of {len(inputs)} scans have no prediction: {failed[0]}")
 
 
 @app.command(epilog="Example: nas3d adapt --data my_pairs minutes=20 --out runs/mine")

@@ -33,7 +33,7 @@ Json = Annotated[bool, option("Print one JSON object.", "--json")]
 Overwrite = Annotated[bool, option("Replace an earlier result.", "--overwrite")]
 BundlePath = Annotated[Path, typer.Argument(help="A folder made by extract.")]
 Backend = Annotated[
-    str | None, option("tensorrt, torch, cuda or cpu. Default: this machine's fastest.")
+    str | None, option("tensorrt, torch, cuda, cpu or openvino. Default: this machine's fastest.")
 ]
 Threads = Annotated[int | None, option("CPU threads. Default: 1, or a bundle's own.")]
 Labels = Annotated[Path | None, option("CT: a CSV or Excel sheet with patient, path and label.")]

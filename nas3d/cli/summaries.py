@@ -63,7 +63,7 @@ def extract(result: Manifest | NetworkResult, bundle: Path) -> str:
     lines = [
         f"{bundle}: {result['params']:,} parameters, {result['macs'] / 1e9:.2f} GMAC",
         wording.latency(result["latency"]),
-        f"Validation in float32: {wording.main_metrics(validation)}",
+        f"On {result.get('validated_on', 'validation data')}: {wording.main_metrics(validation)}",
     ]
     if (thin := validation.get("thin", 100)) < _FEW_THIN_PERCENT:
         lines.append(

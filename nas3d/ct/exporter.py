@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from nas3d.amounts import spread
 from nas3d.artifacts.bundle import Shape, Tolerance
-from nas3d.backends.runner import Feeds
+from nas3d.backends.runner import Feeds, Runner
 from nas3d.ct.cam.tracing import GeometryTracer
 from nas3d.ct.cohort.sources import list_scans
 from nas3d.ct.likeness import ranges_of
@@ -23,6 +23,8 @@ from nas3d.ct.model import network_input
 from nas3d.ct.task import CtTask
 from nas3d.errors import Nas3dError
 from nas3d.extraction.exporter import Exporter, Size
+from nas3d.search_spaces.ct_ops import Evidence
+from nas3d.train.task import Batch
 
 _INT8_SCANS = 32
 _TOLERANCES = {"fp32": (1.0, 1e-3), "fp16": (1.0, 0.02), "int8": (0.95, 0.25)}
@@ -43,6 +45,7 @@ class CtExporter(Exporter[CtTask]):
             maps = network(volume)[1]
         traits = [s["traits"] for s in cohort.scans if s["split"] != "test" and "traits" in s]
         return {
+            "validated_on": f"{sum(s['split'] == 'val' for s in cohort.scans)} validation scans",
             "classes": cohort.classes,
             "positive": cohort.positive,
             "synthetic": cohort.synthetic,
@@ -51,6 +54,14 @@ class CtExporter(Exporter[CtTask]):
             "map_geometry": asdict(tracer.geometry(maps, self.task.mirrored)),
             "traits": ranges_of(traits) if traits else {},
         }
+
+    def validate(self, runner: Runner) -> dict[str, float]:
+        def evidence(batch: Batch) -> Evidence:
+            found = [runner({"volume": volume[None].numpy()}) for volume in batch["volume"]]
+            logits, maps = (np.concatenate([each[name] for each in found]) for name in self.outputs)
+            return Evidence(torch.from_numpy(logits), torch.from_numpy(maps))
+
+        return self.task.metrics((evidence(b), b) for b in self.task.validation_batches())
 
     def graph(self, network: nn.Module, shape: Shape) -> nn.Module:
         return self.task.deployed(network)

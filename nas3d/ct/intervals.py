@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.special import betaincinv
 
 Interval = tuple[float, float]
 _Z = 1.959964
 _GRID = np.linspace(0, 1, 10_001)
 
 
-def wilson(share: float, count: int) -> Interval:
-    """Of a `share` of `count` independent cases (Wilson, 1927)."""
-    middle = (share + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
-    half = _Z * np.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2) / (1 + _Z**2 / count)
-    return max(0.0, middle - half), min(1.0, middle + half)
+def clopper_pearson(share: float, count: int) -> Interval:
+    """The exact interval of a `share` of `count` independent cases."""
+    hits, misses = share * count, (1 - share) * count
+    low = betaincinv(hits, misses + 1, 0.025) if hits else 0
+    high = betaincinv(hits + 1, misses, 0.975) if misses else 1
+    return float(low), float(high)
 
 
 def auc_score_interval(auc: float, positives: int, negatives: int) -> Interval:
@@ -28,7 +30,9 @@ def auc_score_interval(auc: float, positives: int, negatives: int) -> Interval:
 
 def of_mean(values: Sequence[float], intervals: Sequence[Interval]) -> Interval:
     """Of the mean of independent `values`, from their own intervals (Zou and Donner, 2008)."""
-    below, above = np.linalg.norm(np.subtract(intervals, np.c_[values]), axis=0) / len(values)
+    below, above = np.linalg.norm(np.array(intervals) - np.array(values)[:, None], axis=0) / len(
+        values
+    )
     return float(np.mean(values) - below), float(np.mean(values) + above)
 
 

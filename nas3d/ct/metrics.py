@@ -9,7 +9,7 @@ from typing import TypedDict, cast
 
 import numpy as np
 
-from nas3d.ct.intervals import Interval, auc_score_interval, of_mean, percentiles, wilson
+from nas3d.ct.intervals import Interval, auc_score_interval, clopper_pearson, of_mean, percentiles
 
 OF_A_POSITIVE_CLASS = ("sensitivity", "specificity", "precision", "f1")
 NAMES = ("auc", "accuracy", "balanced_accuracy", *OF_A_POSITIVE_CLASS)
@@ -110,7 +110,7 @@ class Cases:
         if not among.any():
             return np.nan, (np.nan, np.nan)
         share = float(hits[among].mean())
-        return share, wilson(share, self._patients_among(among))
+        return share, clopper_pearson(share, self._patients_among(among))
 
     def recall(self, index: int) -> tuple[float, Interval]:
         return self.share(self.called == index, self.labels == index)

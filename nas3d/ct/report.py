@@ -14,7 +14,8 @@ from sklearn.metrics import roc_curve
 from nas3d.artifacts.bundle import Bundle
 from nas3d.artifacts.files import read_json
 from nas3d.artifacts.run import COHORT, RESULT, Record
-from nas3d.ct.cam.maps import class_evidence, overlaid, strength
+from nas3d.ct.cam.maps import overlaid, strength
+from nas3d.ct.cam.occlusion import faithful_map
 from nas3d.ct.cohort.build import SHORTCUT_AUC, summary
 from nas3d.ct.cohort.store import Cohort
 from nas3d.ct.metrics import NAMES, auc_difference, class_metrics
@@ -159,15 +160,17 @@ def maps_section(model: CtModel, run: Path | None) -> Section:
         name = (
             model.positive or model.classes[np.argmax(probabilities / model.calibration.thresholds)]
         )
-        coarse = class_evidence(outputs["cam"][0], index := model.classes.index(name))
-        heat = strength(model, model.geometry.spread(coarse, list(map(np.arange, volume.shape))))
+        coarse = faithful_map(model, volume, index := model.classes.index(name))
+        heat = strength(
+            model, coarse.geometry.spread(coarse.cells, list(map(np.arange, volume.shape)))
+        )
         zoom = _VIEWED_PX / max(volume.shape[1:])
         slices = [
             picture_address(cv2.resize(overlaid(grey, warmth), None, fx=zoom, fy=zoom))
             for grey, warmth in zip(volume.clip(0, 1), heat, strict=True)
         ]
-        caption = f"{title}: evidence for {name} (p {probabilities[index]:.2f})"
+        caption = f"{title}: evidence for {name}, by {coarse.method} (p {probabilities[index]:.2f})"
         section.viewers.append(Viewer(caption, slices, int(heat.max((1, 2)).argmax())))
-        cells = " x ".join(map(str, coarse.shape))
+        cells = " x ".join(map(str, coarse.cells.shape))
         section.text = f"Scroll through the slices. A map has {cells} cells; the rest is smoothing."
     return section

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +22,7 @@ from nas3d.backends.registry import backend_named, conditions, open_runner
 from nas3d.backends.runner import Target
 from nas3d.backends.timing import Timing, measure
 from nas3d.errors import Nas3dError
-from nas3d.extraction.latency import LatencyModel
+from nas3d.extraction.latency import LatencyModel, Work
 from nas3d.extraction.subnets import Exported, Subnets
 from nas3d.space import Option, Space
 
@@ -47,7 +47,8 @@ class Device(ABC):
 
     @property
     @abstractmethod
-    def latency(self) -> LatencyModel: ...
+    def latency(self) -> Callable[[Work], float]:
+        """Predicts the median, in milliseconds."""
 
     @abstractmethod
     def time(self, exported: Exported) -> Timing: ...
@@ -76,7 +77,7 @@ class ThisMachine(Device):
         """Profiled once, at the task's usual shape. Prices of work carry over to any other."""
         subnets, shape = self.subnets, self.subnets.exporter.shape()
         if shape != subnets.shape:
-            subnets = Subnets(subnets.task, subnets.space, shape, subnets.precision)
+            subnets = subnets.like(shape)
         setting = (subnets.space.identity, shape, self.target.record(), self.conditions)
         path = cache_file("profile", {"setting": setting}, ".json")
         try:
@@ -103,22 +104,30 @@ class ThisMachine(Device):
         return probes
 
 
+class Rival(Device):
+    """This machine on another backend or in another precision, `ratio` times as slow as `base`."""
+
+    def __init__(self, base: Device, target: Target, ratio: float = 1.0) -> None:
+        self.subnets, self.target = base.subnets.like(target=target), target
+        self.conditions, self._base, self.ratio = conditions(target), base, ratio
+
+    @property
+    def latency(self) -> Callable[[Work], float]:
+        return lambda work: self.ratio * self._base.latency(work)
+
+    def time(self, exported: Exported) -> Timing:
+        return measure(open_runner(exported.onnx, self.target), self.subnets.feeds)
+
+
 class Elsewhere(Device):
     def __init__(self, subnets: Subnets, profile: Profile, source: Path) -> None:
         probes = [
             probe | {"arch": subnets.space.upgraded(probe["arch"], profile.space, source)}
             for probe in profile.probes
         ]
-        made, asked = (
-            {**shape, "precision": precision}
-            for shape, precision in (
-                (profile.shape, profile.target["precision"]),
-                (subnets.shape, subnets.precision),
-            )
-        )
-        for key in (key for key in asked if made.get(key) != asked[key]):
+        if (timed := profile.target["precision"]) != subnets.precision:
             raise Nas3dError(
-                f"{source} was timed with {key} {made.get(key)}, not {asked[key]}: "
+                f"{source} was timed with precision {timed}, not {subnets.precision}: "
                 "make new probes for that, and profile them"
             )
         self.subnets, self._profile = subnets, replace(profile, probes=probes)
@@ -126,7 +135,9 @@ class Elsewhere(Device):
 
     @cached_property
     def latency(self) -> LatencyModel:
-        return _fitted(self.subnets, self._profile)
+        """Prices of work carry over from the profile's shape to any other."""
+        subnets, shape = self.subnets, self._profile.shape
+        return _fitted(subnets if shape == subnets.shape else subnets.like(shape), self._profile)
 
     def time(self, exported: Exported) -> Timing:
         operators = {node.op_type for node in onnx.load_from_string(exported.onnx).graph.node}

@@ -11,7 +11,8 @@ from typing import ClassVar, Generic, TypeVar
 from torch import Tensor, nn
 
 from nas3d.artifacts.bundle import Shape, Tolerance
-from nas3d.backends.runner import Feeds
+from nas3d.backends.runner import Feeds, Runner
+from nas3d.errors import Nas3dError
 from nas3d.products import product_named
 from nas3d.train.task import Task
 
@@ -29,6 +30,16 @@ class Exporter(ABC, Generic[TaskT]):
     @abstractmethod
     def shape(self, size: Size = None, max_disparity: int | None = None) -> Shape:
         """A bundle's `preprocessing`; by default also the shape at which devices are profiled."""
+
+    def validation_shape(self) -> Shape:
+        """Of a graph that can take all of the task's validation data."""
+        return self.shape()
+
+    def validate(self, runner: Runner) -> dict[str, float]:
+        """The task's validation metrics, of a graph of that shape."""
+        raise Nas3dError(
+            f"the task {self.task.name} cannot validate INT8: choose another precision"
+        )
 
     def description(self, network: nn.Module) -> Mapping[str, object]:
         """What else the manifest of `network`'s bundle says."""

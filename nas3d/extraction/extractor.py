@@ -17,12 +17,14 @@ from nas3d.artifacts.profile import Profile
 from nas3d.artifacts.run import BUNDLE, Record, read_scores
 from nas3d.artifacts.seen import cases_of, same_data
 from nas3d.artifacts.tensors import tensor_bytes
-from nas3d.backends.registry import backend_named, local_target, precision_named
+from nas3d.backends.registry import backend_named, local_target, precision_named, rival_targets
+from nas3d.backends.runner import Target
 from nas3d.errors import Nas3dError
 from nas3d.extraction.accuracy import AccuracyModel
 from nas3d.extraction.budget import Amount, Budget
 from nas3d.extraction.devices import Device, Elsewhere, ThisMachine
 from nas3d.extraction.exporter import Size, exporter_of
+from nas3d.extraction.rivals import best_of
 from nas3d.extraction.selection import Candidate, excess, require_fit, select, timed
 from nas3d.extraction.subnets import Subnets
 from nas3d.extraction.tuners import searcher_named
@@ -59,6 +61,7 @@ def extract(
 
     Without `run`, the shipped stereo supernet serves. A plain number for `latency` is in
     milliseconds. `arch` skips the search: "smallest", "largest", an `arch.json` or a dict.
+    `precision` is by default the one whose network validates best within the latency.
     With a `profile`, the budget is for the device that made it. `data` calibrates INT8, and
     gives a Gumbel run its training data again if it has to train a network.
     """
@@ -67,6 +70,8 @@ def extract(
         raise Nas3dError("give a budget, such as --latency 100ms, or an architecture with --arch")
     search = searcher_named(searcher)
     check_free(Path(out), bundle.FILES, overwrite)
+    automatic = precision is None or precision.lower() == "auto"
+    precision = None if automatic else precision
     if profile is None:
         target = local_target(backend, 1 if threads is None else threads, precision or "fp32")
         precision = target.precision
@@ -75,22 +80,33 @@ def extract(
     else:
         remote = Profile.load(Path(profile))
         precision = precision_named(precision or remote.target["precision"])
+        target = Target(**remote.target)
 
     trained = TrainedRun.open(SHIPPED_RUN if run is None else Path(run), space)
     if Path(out).resolve() in (trained.folder.resolve(), (trained.folder / BUNDLE).resolve()):
         raise Nas3dError(f"{out} belongs to the run: choose another --out")
     folders = (Path(data),) if isinstance(data, str | Path) else tuple(map(Path, data or ()))
-    elastic = trained.config.strategy in ELASTIC
+    elastic, rivals = trained.config.strategy in ELASTIC, []
+    if profile is None and math.isfinite(budget.latency_ms):
+        rivals = rival_targets(target, backend is None or backend.lower() == "auto", automatic)
+    tries_int8 = any(rival.precision == "int8" for rival in rivals)
     if folders and (replaced := trained.task.with_replaced_data(folders)):
         trained = replace(trained, task=replaced)
-    elif folders and precision != "int8" and (elastic or trained.task.keeps_training_data):
+    elif (
+        folders
+        and precision != "int8"
+        and not tries_int8
+        and (elastic or trained.task.keeps_training_data)
+    ):
         raise Nas3dError("--data only calibrates --precision int8; `nas3d adapt` trains on data")
     task = trained.task
     if profile is not None and "max_disparity" in remote.shape:
         size = remote.shape["size"] if size is None else size
         max_disparity = remote.shape["max_disparity"] if max_disparity is None else max_disparity
     shape = exporter_of(task).shape(size, max_disparity)
-    subnets = Subnets(task, trained.space, shape, precision, next(iter(folders), None))
+    subnets = Subnets(
+        task, trained.space, shape, precision, next(iter(folders), None), target.backend
+    )
     device: Device = (
         ThisMachine(subnets, target)
         if profile is None
@@ -100,14 +116,18 @@ def extract(
         log.warning("%s saves no time on %s", precision, device.target.backend)
 
     wanted = None if arch is None else _named_arch(trained.space, arch)
-    if wanted is not None:
-        chosen = timed(device, wanted)
-        require_fit(device, chosen, budget, "this architecture")
-    if not elastic:
-        chosen = _retrained(trained, device, budget, seed, wanted, folders)
-    elif wanted is None:
+
+    def choose(device: Device) -> Candidate:
+        if wanted is not None:
+            require_fit(device, chosen := timed(device, wanted), budget, "this architecture")
+            if elastic:
+                return chosen
+        if not elastic:
+            return _retrained(trained, device, budget, seed, wanted, folders)
         error = AccuracyModel(trained.space, read_scores(trained.folder), task.error)
-        chosen = select(device, error, budget, seed, search)
+        return select(device, error, budget, seed, search)
+
+    device, chosen = best_of(device, rivals, choose, can_grow=elastic and wanted is None)
     return write_subnet(Path(out), device, chosen, trained.record, budget, overwrite)
 
 
@@ -193,8 +213,9 @@ def write_subnet(
         preprocessing=subnets.shape,
         macs=int(cost["macs"]),
         params=int(cost["params"]),
-        validation={name: round(x, 4) for name, x in task.validate(exported.network).items()},
+        validation={name: round(x, 4) for name, x in subnets.validate(exported).items()},
         tolerances=tolerances,
+        cpu_only=subnets.cpu_only,
         latency=cast(Latency, latency),
         seen={**cases_of(record.seen), "inherited": record.seen.get("inherited", [])},
     )

@@ -1,4 +1,4 @@
-"""Puts FP16 or INT8 into an ONNX graph. Inputs, outputs and sensitive nodes stay float32."""
+"""Puts FP16 or INT8 into an ONNX graph. Its ends and its sensitive nodes stay as they are."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import onnx
 from onnxruntime import quantization
@@ -23,7 +24,18 @@ _HARMLESS = {
     "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Tile", "Gather",
     "GatherElements", "DepthToSpace", "ArgMax", "Identity",
 }  # fmt: skip
-_LEAST_INT8_CHANNELS = 16
+_INTEGER = {
+    "Add",
+    "Mul",
+    "Relu",
+    "Sigmoid",
+    "Transpose",
+    "Reshape",
+    "Resize",
+    "Concat",
+    "MaxPool",
+    "AveragePool",
+}
 
 
 def to_fp16(model: bytes) -> bytes:
@@ -60,34 +72,87 @@ def to_fp16(model: bytes) -> bytes:
     return _checked(converted.model)
 
 
-def to_int8(model: bytes, examples: Iterable[Feeds]) -> bytes:
+def to_tensorrt_int8(model: bytes, examples: Iterable[Feeds]) -> bytes:
     """Quantises convolutions' inputs and weights, symmetrically, to the ranges of `examples`.
 
     The convolutions that read raw pixels or costs, and those that give the result, are left alone.
     """
     proto = onnx.load_from_string(model)
     _unshare_weights(proto.graph)
+    return _quantised(
+        proto,
+        examples,
+        op_types_to_quantize=["Conv"],
+        nodes_to_exclude=_sensitive_convolutions(proto.graph, least_channels=16),
+        extra_options={
+            "ActivationSymmetric": True,
+            "WeightSymmetric": True,
+            "QuantizeBias": False,  # TensorRT rejects INT32 biases
+            "AddQDQPairToWeight": True,
+            "DedicatedQDQPair": True,
+            "OpTypesToExcludeOutputQuantization": ["Conv"],
+        },
+    )
+
+
+def to_cpu_int8(model: bytes, examples: Iterable[Feeds]) -> bytes:
+    """Much the same convolutions, with their outputs and all between them in integers too.
+
+    Weights have 7 bits, as x86 processors without VNNI overflow on 8.
+    """
+    proto = onnx.load_from_string(model)
+    _unshare_weights(proto.graph)
+    if not (names := _integer_nodes(proto.graph)):
+        return model
+    _drop_idle_pools(proto.graph, names)
+    return _quantised(
+        proto,
+        examples,
+        op_types_to_quantize=["Conv", *_INTEGER],
+        nodes_to_quantize=names,
+        activation_type=quantization.QuantType.QUInt8,
+        reduce_range=True,
+    )
+
+
+def _quantised(proto: onnx.ModelProto, examples: Iterable[Feeds], **options: Any) -> bytes:
     with tempfile.TemporaryDirectory() as folder, _quiet():
         source, result = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
         source.write_bytes(proto.SerializeToString())
         quantization.quantize_static(
-            source,
-            result,
-            _Examples(examples),
-            quant_format=quantization.QuantFormat.QDQ,
-            per_channel=True,
-            op_types_to_quantize=["Conv"],
-            nodes_to_exclude=_sensitive_convolutions(proto.graph),
-            extra_options={
-                "ActivationSymmetric": True,
-                "WeightSymmetric": True,
-                "QuantizeBias": False,  # TensorRT rejects INT32 biases
-                "AddQDQPairToWeight": True,
-                "DedicatedQDQPair": True,
-                "OpTypesToExcludeOutputQuantization": ["Conv"],
-            },
+            source, result, _Examples(examples), per_channel=True, **options
         )
         return _checked(onnx.load(result))
+
+
+def _integer_nodes(graph: onnx.GraphProto) -> list[str]:
+    """The convolutions that are not sensitive, and the simple nodes from one of them to another."""
+    sensitive = set(_sensitive_convolutions(graph, least_channels=4))
+    heavy = {node.name for node in graph.node if node.op_type == "Conv"} - sensitive
+    constants = {"", *(item.name for item in graph.initializer)}
+    needed: set[str] = set()
+    for node in reversed(graph.node):
+        if node.name in heavy or (node.op_type in _INTEGER and needed.intersection(node.output)):
+            needed.update(node.input)
+    integers, names = set[str](), []
+    for node in graph.node:
+        follows = node.op_type in _INTEGER and set(node.input) - constants <= integers
+        if node.name in heavy or (follows and (node.op_type == "Relu" or node.output[0] in needed)):
+            integers.update(node.output)
+            names.append(node.name)
+    return names
+
+
+def _drop_idle_pools(graph: onnx.GraphProto, names: list[str]) -> None:
+    """A pool of one pixel only steers ONNX Runtime's float kernels, and is slow in integers."""
+    same: dict[str, str] = {}
+    for node in list(graph.node):
+        node.input[:] = [same.get(name, name) for name in node.input]
+        sizes = [a.ints for a in node.attribute if a.name in ("kernel_shape", "strides")]
+        idle = node.op_type == "AveragePool" and all(set(size) == {1} for size in sizes)
+        if idle and node.name in names:
+            same[node.output[0]] = node.input[0]
+            graph.node.remove(node)
 
 
 def _unshare_weights(graph: onnx.GraphProto) -> None:
@@ -101,13 +166,13 @@ def _unshare_weights(graph: onnx.GraphProto) -> None:
         uses[name] += 1
 
 
-def _sensitive_convolutions(graph: onnx.GraphProto) -> list[str]:
+def _sensitive_convolutions(graph: onnx.GraphProto, least_channels: int) -> list[str]:
     shapes = {item.name: item.dims for item in graph.initializer}
     final, names = {output.name for output in graph.output}, []
     for node in reversed(graph.node):
         gives_result = not final.isdisjoint(node.output)
         if node.op_type == "Conv":
-            if gives_result or shapes.get(node.input[1], (0, 0))[1] < _LEAST_INT8_CHANNELS:
+            if gives_result or shapes.get(node.input[1], (0, 0))[1] < least_channels:
                 names.append(node.name)
         elif gives_result:
             final.update(node.input)

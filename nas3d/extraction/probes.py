@@ -9,7 +9,7 @@ from nas3d.artifacts import profile
 from nas3d.artifacts.files import array_bytes, checksum, new_results, write_atomically, write_json
 from nas3d.artifacts.progress import progress
 from nas3d.backends import trtexec
-from nas3d.backends.registry import precision_named
+from nas3d.backends.registry import TENSORRT, precision_named
 from nas3d.extraction.devices import probe_archs
 from nas3d.extraction.exporter import Size, exporter_of
 from nas3d.extraction.subnets import Subnets
@@ -31,14 +31,18 @@ def probes(
     size: Size = None,
     max_disparity: int | None = None,
     precision: str = "fp32",
+    backend: str = TENSORRT,
     space: str | None = None,
 ) -> ProbesResult:
-    """Write a folder for `nas3d profile`, or for its own `trtexec.sh`, to time on a device."""
+    """Write a folder for `nas3d profile`, or for its own `trtexec.sh`, to time on a device.
+
+    `backend` matters only to INT8, which is written for it.
+    """
     precision = precision_named(precision)
     with new_results(Path(out), profile.PROBE_FILES, overwrite=None) as draft:
         trained = TrainedRun.open(SHIPPED_RUN if run is None else Path(run), space)
         shape = exporter_of(trained.task).shape(size, max_disparity)
-        subnets = Subnets(trained.task, trained.space, shape, precision)
+        subnets = Subnets(trained.task, trained.space, shape, precision, None, backend)
         archs, graphs = list(probe_archs(trained.space)), []
         (draft / profile.PROBE_GRAPHS).mkdir()
         with progress("exporting probes", len(archs)) as bar:

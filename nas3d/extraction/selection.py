@@ -25,6 +25,10 @@ _ATTEMPTS = 5
 log = logging.getLogger("nas3d")
 
 
+class OverBudget(Nas3dError):
+    pass
+
+
 class Candidate(NamedTuple):
     exported: Exported
     timing: Timing
@@ -37,7 +41,7 @@ def timed(device: Device, arch: Arch, network: nn.Module | None = None) -> Candi
 
 def require_fit(device: Device, candidate: Candidate, budget: Budget, name: str) -> None:
     if reason := excess(device, candidate, budget, name):
-        raise Nas3dError(reason)
+        raise OverBudget(reason)
 
 
 def excess(device: Device, candidate: Candidate, budget: Budget, name: str) -> str | None:

@@ -13,12 +13,19 @@ from torch import nn
 
 from nas3d.artifacts.bundle import Shape, Tolerance
 from nas3d.backends.parity import require_parity
-from nas3d.backends.registry import CPU, EMULATOR, local_target, open_runner
+from nas3d.backends.registry import (
+    CPU,
+    EMULATOR,
+    TENSORRT,
+    backend_named,
+    local_target,
+    open_runner,
+)
 from nas3d.backends.runner import Feeds, Target
 from nas3d.errors import Nas3dError
 from nas3d.extraction.exporter import exporter_of
 from nas3d.extraction.onnx_graph import export_onnx
-from nas3d.extraction.precision import to_fp16, to_int8
+from nas3d.extraction.precision import to_cpu_int8, to_fp16, to_tensorrt_int8
 from nas3d.extraction.workload import WorkCounter
 from nas3d.space import Arch, Option, Space
 from nas3d.train.task import Task
@@ -41,8 +48,11 @@ class Subnets:
         shape: Shape | None = None,
         precision: str = "fp32",
         data: Path | None = None,
+        backend: str = TENSORRT,
     ) -> None:
-        """`data` calibrates INT8, in place of the task's own."""
+        """`data` calibrates INT8, in place of the task's own. It is written for `backend`."""
+        self._data, self._backend = data, backend
+        self.cpu_only = precision == "int8" and backend_named(backend).integer_kernels
         self.task, self.space, self.precision = task, space, precision
         self.exporter = exporter_of(task)
         self.shape = shape = shape or self.exporter.shape()
@@ -51,6 +61,23 @@ class Subnets:
         self._examples = list(self.exporter.examples(shape, data)) if precision == "int8" else []
         self._counter = WorkCounter()
         self._costs: dict[tuple[Option, ...], dict[str, float]] = {}
+
+    def like(self, shape: Shape | None = None, target: Target | None = None) -> Subnets:
+        """The same subnets at another `shape`, or for another `target`."""
+        precision = target.precision if target else self.precision
+        backend = target.backend if target else self._backend
+        return Subnets(self.task, self.space, shape or self.shape, precision, self._data, backend)
+
+    def validate(self, exported: Exported) -> dict[str, float]:
+        """INT8's metrics are its graph's. The others' graphs must agree with their networks."""
+        if self.precision != "int8":
+            return self.task.validate(exported.network)
+        return self.validate_graph(exported)
+
+    def validate_graph(self, exported: Exported) -> dict[str, float]:
+        if (shape := self.exporter.validation_shape()) != self.shape:
+            exported = self.like(shape).export(exported.arch, exported.network)
+        return self.exporter.validate(open_runner(exported.onnx, local_target(CPU)))
 
     def cost(self, arch: Arch) -> dict[str, float]:
         """`params`, `macs` and the other kinds of work."""
@@ -79,7 +106,7 @@ class Subnets:
     def _graph(self, network: nn.Module, examples: Iterable[Feeds]) -> bytes:
         model = self._float32(network)
         if self.precision == "int8":
-            return to_int8(model, examples)
+            return (to_cpu_int8 if self.cpu_only else to_tensorrt_int8)(model, examples)
         return to_fp16(model) if self.precision == "fp16" else model
 
     def checked(

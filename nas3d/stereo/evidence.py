@@ -31,6 +31,7 @@ def without_evidence(views: Sequence[np.ndarray], disparity: np.ndarray) -> np.n
         cv2.filter2D(grey, cv2.CV_32F, _DETAIL).clip(-_STRONGEST, _STRONGEST)
         for grey in (left, right)
     )
+    ours[:, [0, -1]] = 0  # where the filter would take shading for detail
     shifts = cv2.resize(disparity[whole], (columns, rows), interpolation=cv2.INTER_NEAREST_EXACT)
     y, x = np.indices((rows, columns), np.float32)
     theirs = cv2.remap(theirs, x - shifts / _CELL_PX, y, cv2.INTER_LINEAR)

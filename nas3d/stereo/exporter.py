@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from nas3d.amounts import spread
 from nas3d.artifacts.bundle import Shape, Tolerance
-from nas3d.backends.runner import Feeds
+from nas3d.backends.runner import Feeds, Runner
 from nas3d.errors import Nas3dError
 from nas3d.extraction.exporter import Exporter, Size
+from nas3d.search_spaces.stereo_ops import Estimate
 from nas3d.stereo.data import check_batch
 from nas3d.stereo.datasets.layouts import find_pairs
 from nas3d.stereo.model import VIEWS, fill
 from nas3d.stereo.task import StereoTask, float_views
+from nas3d.train.task import Batch
 
 MAX_SIDE = 4096
 MAX_DISPARITY = 1024
@@ -49,6 +52,30 @@ class StereoExporter(Exporter[StereoTask]):
         if not 1 <= reach <= MAX_DISPARITY:
             raise Nas3dError(f"max disparity must be from 1 to {MAX_DISPARITY}, not {reach}")
         return {"size": [int(side) for side in match.groups()], "max_disparity": reach}
+
+    def validation_shape(self) -> Shape:
+        batches = self.task.validation_batches()
+        size = np.max([batch["disparity"].shape[2:] for batch in batches], axis=0).tolist()
+        return self.shape(size, max(int(batch["max_disparity"]) for batch in batches))
+
+    def validate(self, runner: Runner) -> dict[str, float]:
+        def estimate(batch: Batch) -> Estimate:
+            rows, columns = fill(runner.inputs, [batch[name][0].numpy() for name in VIEWS])
+            found = runner(runner.inputs)
+            return Estimate(
+                *(torch.from_numpy(found[name][..., :rows, :columns]) for name in self.outputs)
+            )  # type: ignore[arg-type]
+
+        return self.task.metrics((estimate(b), b) for b in self.task.validation_batches())
+
+    def description(self, network: nn.Module) -> Mapping[str, object]:
+        count = sum("hazard" not in batch for batch in self.task.validation_batches())
+        kind = (
+            "validation pairs of its run"
+            if self.task.folder or self.task.data
+            else "procedural scenes"
+        )
+        return {"validated_on": f"{count} {kind}"}
 
     def examples(self, shape: Shape, data: Path | None) -> Iterable[Feeds]:
         pairs: Sequence[Sequence[np.ndarray]]

@@ -32,7 +32,7 @@ def disparity_picture(
         picture[: len(shown)] = cv2.copyTo(picture[: len(shown)], shown.view(np.uint8))
     for share in np.linspace(0, 1, max(2, width // _LABEL_COLUMNS)):
         value = low + share * (high - low)
-        metres = rig and float(rig.depth(np.array(value)))
+        metres = rig and float(rig.depth(value))
         label = f"{value:.3g} px" if not metres else f"{metres:.3g} m" if metres > 0 else "far"
         room = width - cv2.getTextSize(label, *_FONT, 1)[0][0] - 8
         origin = (4 + round(share * room), len(picture) - 5)

@@ -120,10 +120,16 @@ def orin(probes, tmp_path):
     return tmp_path / "orin.json"
 
 
+def test_a_profile_serves_another_size(orin, tmp_path):
+    small, large = (
+        nas3d.extract(tmp_path / size, profile=orin, arch="largest", size=size)["latency"]
+        for size in ("64x128", "128x256")
+    )
+    assert large["size"] == [128, 256] and large["median_ms"] > small["median_ms"]
+
+
 def test_a_profile_is_refused_for_anything_that_it_did_not_time(orin, tmp_path):
     for change, message in (
-        ({"size": "96x128"}, r"size \[64, 128\], not \[96, 128\]"),
-        ({"max_disparity": 64}, "max_disparity 32, not 64"),
         ({"precision": "int8"}, "precision fp16, not int8"),
         ({"backend": "cpu"}, "fixes the backend"),
         ({"latency": "1ms"}, "cannot be met.*predicted 95th"),

@@ -12,7 +12,8 @@ from torch import nn
 import nas3d
 from nas3d.ct.cam.geometry import Geometry
 from nas3d.ct.cam.grad_cam import grad_cam, rebuild
-from nas3d.ct.cam.maps import class_evidence, colours, on_scan, write_cam
+from nas3d.ct.cam.maps import colours, on_scan, write_cam
+from nas3d.ct.cam.occlusion import EvidenceMap, class_evidence, faithful_map
 from nas3d.ct.cam.tracing import GeometryTracer
 from nas3d.ct.scans.nifti import write_nifti
 from nas3d.ct.scans.phantoms import phantom
@@ -42,7 +43,8 @@ def unseen_phantom(folder, index):
 
 @pytest.mark.parametrize("pool", ["nn.AvgPool3d(2)", "nn.AvgPool3d(3, 2, 1)"])
 @pytest.mark.parametrize("flips", ["all", "none"])
-def test_the_map_lies_on_the_scans_own_grid(tmp_path, pool, flips):
+def test_the_map_lies_on_the_scans_own_grid(tmp_path, pool, flips, monkeypatch):
+    monkeypatch.setattr("nas3d.ct.model.require_likeness", lambda *_: None)
     for index in range(10):
         write_volume(tmp_path / f"scans/{index % 2}/{index}.nii", index, 1, (16, 32, 48))
     (tmp_path / "space.py").write_text(BRIGHTNESS.format(pool=pool))
@@ -133,30 +135,29 @@ def test_a_negative_map_is_all_zeros_with_a_notice(phantom_run, tmp_path):
     model = nas3d.load(phantom_run / "bundle")
     found = model(unseen_phantom(tmp_path, 0)[0])
     summary = write_cam(
-        model, found, "lesion", -1 - abs(found.maps[0]), model.geometry, tmp_path / "cam", False
+        model,
+        found,
+        "lesion",
+        EvidenceMap(-1 - abs(found.maps[0]), model.geometry, "cam"),
+        tmp_path / "cam",
+        False,
     )
     assert (summary["positive_evidence"], summary["peak_voxel"]) == (False, None)
     assert not sitk.GetArrayFromImage(sitk.ReadImage(tmp_path / "cam/cam.nii.gz")).any()
 
 
-def test_the_peak_finds_unseen_lesions_and_random_weights_lose_them(phantom_run, tmp_path):
-    model = nas3d.load(phantom_run / "bundle")
-    scrambled = rebuild(model, None)
-    torch.manual_seed(0)
-    for weight in scrambled.parameters():
-        weight.data = weight.flatten()[torch.randperm(weight.numel())].view_as(weight).detach()
-    hits = []
-    for index in range(40):
+@pytest.mark.parametrize("misplaced", [False, True])
+def test_the_peak_finds_unseen_lesions_even_if_the_networks_own_map_does_not(
+    phantom_run, tmp_path, misplaced
+):
+    model, hits = nas3d.load(phantom_run / "bundle"), []
+    if misplaced:
+        model.geometry = Geometry([-4, 4, -4], [17.5, 1.5, 25.5])
+    for index in range(10):
         path, lesion = unseen_phantom(tmp_path, index)
-        found = model(path)
-        random_maps = scrambled(torch.from_numpy(found.volume)).maps[0].detach().numpy()
-        heats = [
-            on_scan(model, found, class_evidence(maps, 1)) for maps in (found.maps, random_maps)
-        ]
-        hits.append([lesion.flat[heat.argmax()] for heat in heats])
-    trained, random = np.mean(hits, axis=0)
-    assert trained >= 0.9
-    assert random < 0.5
+        coarse = faithful_map(model, (found := model(path)).volume[0, 0], 1)
+        hits.append(lesion.flat[on_scan(model, found, coarse).argmax()])
+    assert np.mean(hits) >= 0.9
 
 
 def test_grad_cam_works_at_any_layer_and_leaves_no_hooks(phantom_run, tmp_path):

@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.special import expit, ndtr, ndtri
 from sklearn import metrics
 
-from nas3d.ct.metrics import Cases, class_metrics, fold_summary
+from nas3d.ct.calibration import Calibration
+from nas3d.ct.metrics import NAMES, Cases, auc_difference, class_metrics, fold_summary
 
 
 def figures(labels, scores, patients=None):
@@ -63,3 +65,39 @@ def test_figures_equal_scikit_learns(seed, classes):
     assert found["precision"] == pytest.approx(
         metrics.precision_score(labels, said, average=average)
     )
+
+
+def test_no_interval_has_zero_width():
+    found = figures([0, 1] * 13, [0.1, 0.9] * 13)
+    assert found["accuracy_ci"] == pytest.approx([0.87, 1], abs=0.002)
+    for name in NAMES:
+        assert found[f"{name}_ci"][0] < 0.95 < found[name] == found[f"{name}_ci"][1] == 1
+    cases = Cases.of_scans([0, 1] * 13, np.tile(np.eye(2), (13, 1)), range(26))
+    gap, (low, high) = auc_difference(cases, cases)
+    assert low < gap == 0 < high
+
+
+@pytest.mark.parametrize("auc", [0.7, 0.99])
+def test_intervals_cover_the_truth_in_small_cohorts(auc):
+    rng, labels, shift = np.random.default_rng(0), np.arange(30) % 3 // 2, 2**0.5 * ndtri(auc)
+    truths, hits = {"auc": auc, "sensitivity": ndtr(shift / 2)}, []
+    for _ in range(200):
+        scores = expit(rng.normal(shift * (labels - 0.5)))
+        found = Cases.of_scans(labels, np.c_[1 - scores, scores], range(30)).estimates()
+        hits.append([found[name][1][0] <= truths[name] <= found[name][1][1] for name in truths])
+    assert np.mean(hits, axis=0).min() >= 0.92
+
+
+def test_probabilities_are_at_the_prevalence_and_the_threshold_is_not_a_half():
+    def draw(count):  # a network that trained on balanced classes, and is too sure of itself
+        labels = (np.arange(count) % 20 == 0).astype(int)
+        return np.c_[np.zeros(count), 4 * rng.normal(1.5 * (labels - 0.5))], labels
+
+    rng = np.random.default_rng(0)
+    fitted = Calibration.fit(*draw(200), np.array([0.95, 0.05]))
+    logits, labels = draw(4000)
+    probabilities = fitted.probabilities(logits)
+    assert probabilities[:, 1].mean() == pytest.approx(0.05, abs=0.02)
+    assert metrics.brier_score_loss(labels, probabilities[:, 1]) < 0.05 * 0.95
+    found = Cases.of_scans(labels, probabilities, range(4000), fitted.thresholds).point()
+    assert min(found["sensitivity"], found["specificity"]) > 0.6

@@ -111,6 +111,7 @@ def test_evaluate_never_scores_a_patient_that_the_model_met(run, scans, tmp_path
     figures = json.loads(result.stdout)
     assert (figures["scans"], figures["n"], figures["left_out_as_seen"]) == (8, 4, 33)
     tested = json.loads((run / "result.json").read_text())["test"]
+    del tested["thresholds"], tested["predictions_checksum"]
     assert {name: figures[name] for name in tested} == tested
     assert nas3d.evaluate(run / "bundle", run / "cohort")["scans"] == 8
     assert "true covid: called" in command("evaluate", run / "bundle", *arguments).stdout

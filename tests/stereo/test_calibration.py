@@ -144,7 +144,7 @@ def test_no_baseline_is_an_error_and_no_parallax_is_no_point(tmp_path):
     disparity = np.array([[0, -1, np.nan, 50, 50]], np.float32)
     colours = np.arange(15, dtype=np.uint8).reshape(1, 5, 3)
     prediction = Prediction(disparity, np.float32([[1, 1, 1, 1, 0.5]]), colours, rig)
-    assert np.isnan(prediction.depth).tolist() == [[True, True, True, False, False]]
+    assert np.isnan(prediction.depth).tolist() == [[True, True, True, False, True]]
     prediction.save(tmp_path / "out", outputs=["cloud"])
     header, body = (tmp_path / "out/cloud.ply").read_bytes().split(b"end_header\n")
     assert b"element vertex 1\n" in header

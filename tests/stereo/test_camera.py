@@ -149,7 +149,7 @@ def test_a_live_camera_runs_for_the_frames_asked_and_is_released(bundle, tmp_pat
     monkeypatch.setattr(frames.cv2, "VideoCapture", {2: camera}.get)
     nas3d.load(bundle).predict_files(["camera:2"], tmp_path / "out", outputs=["disparity"], limit=4)
     assert medians(tmp_path / "out") == [6, 7, 8, 9]
-    assert len(contents(tmp_path / "out")) == 4
+    assert len(list(tmp_path.glob("out/*/*"))) == 4
     assert not camera.isOpened()
 
 

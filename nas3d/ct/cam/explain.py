@@ -7,7 +7,8 @@ from pathlib import Path
 
 from nas3d.artifacts.bundle import Bundle
 from nas3d.artifacts.files import check_free, protect
-from nas3d.ct.cam.maps import FILES, CamSummary, class_evidence, write_cam
+from nas3d.ct.cam.maps import FILES, CamSummary, write_cam
+from nas3d.ct.cam.occlusion import EvidenceMap, faithful_map
 from nas3d.ct.model import CtModel
 from nas3d.ct.scans.files import scan_files
 from nas3d.errors import Nas3dError, needing_train_extra
@@ -50,13 +51,15 @@ def cam(
     name = target or found.prediction
     index = model.classes.index(name)
     if layer is None:
-        raw, geometry = class_evidence(found.maps, index), model.geometry
+        coarse = faithful_map(model, found.volume[0, 0], index)
     else:
         with needing_train_extra("Grad-CAM"):
             from nas3d.ct.cam.grad_cam import grad_cam, rebuild
         network = rebuild(model, space)
-        raw, geometry = grad_cam(network, found.volume, index, layer, model.mirrored)
-    summary = write_cam(model, found, name, raw, geometry, Path(out), overwrite)
+        coarse = EvidenceMap(
+            *grad_cam(network, found.volume, index, layer, model.mirrored), "grad-cam"
+        )
+    summary = write_cam(model, found, name, coarse, Path(out), overwrite)
     if not summary["positive_evidence"]:
         log.warning("the map holds no positive evidence for '%s', so it is all zeros", name)
     return {"out": str(out), **summary}

@@ -11,7 +11,7 @@ import numpy as np
 
 from nas3d.artifacts.files import new_results, write_json
 from nas3d.artifacts.images import write_image
-from nas3d.ct.cam.geometry import Geometry
+from nas3d.ct.cam.occlusion import EvidenceMap
 from nas3d.ct.model import CtModel, Diagnosis
 from nas3d.ct.scans.nifti import write_nifti
 
@@ -27,6 +27,7 @@ class CamSummary(TypedDict):
     probabilities: dict[str, float]
     positive_evidence: bool
     peak_voxel: list[int] | None
+    method: str
     map_cells: list[int]
     cell_size: list[float]
     cell_unit: str
@@ -38,14 +39,7 @@ def strength(model: CtModel, evidence: np.ndarray) -> np.ndarray:
     return np.tanh(np.float32(model.calibration.scale) * evidence)
 
 
-def class_evidence(maps: np.ndarray, index: int) -> np.ndarray:
-    """What all classes' maps share cannot change the prediction, so it is taken away."""
-    return maps[index] - maps.mean(0)
-
-
-def on_scan(
-    model: CtModel, found: Diagnosis, coarse: np.ndarray, geometry: Geometry | None = None
-) -> np.ndarray:
+def on_scan(model: CtModel, found: Diagnosis, coarse: EvidenceMap) -> np.ndarray:
     """`coarse`'s positive part at the scan's upright voxels; 0 outside what the network saw."""
     places = []
     for corner, side, length, size in zip(
@@ -53,19 +47,18 @@ def on_scan(
     ):
         share = (np.arange(length) + 0.5 - corner) / side
         places.append(np.where((share >= 0) & (share <= 1), share * size - 0.5, np.nan))
-    return (geometry or model.geometry).spread(coarse, places)
+    return coarse.geometry.spread(coarse.cells, places)
 
 
 def write_cam(
     model: CtModel,
     found: Diagnosis,
     name: str,
-    raw: np.ndarray,
-    geometry: Geometry,
+    coarse: EvidenceMap,
     out: Path,
     overwrite: bool,
 ) -> CamSummary:
-    heat = on_scan(model, found, raw, geometry)
+    heat = on_scan(model, found, coarse)
     positive = bool(heat.max() > 0)
     peak = np.unravel_index(heat.argmax(), heat.shape) if positive else np.array(heat.shape) // 2
     peak_voxel = np.unravel_index(found.scan.as_stored(heat).argmax(), found.scan.voxels.shape)
@@ -73,20 +66,23 @@ def write_cam(
     stored = found.scan.as_stored(heat)
     unit = "voxels" if found.scan.axes_mm is None else "mm"
     voxel = model.preprocessing.box(found.survey)[1] / model.size * found.scan.spacing
-    cell = (voxel * geometry.strides).round(1).tolist()
+    cell = (voxel * coarse.geometry.strides).round(1).tolist()
     summary = {
         "class": name,
         "prediction": found.prediction,
         "probabilities": found.probabilities,
         "positive_evidence": positive,
         "peak_voxel": [int(i) for i in peak_voxel[::-1]] if positive else None,
-        "map_cells": list(raw.shape),
+        "method": coarse.method,
+        "map_cells": list(coarse.cells.shape),
         "cell_size": cell,
         "cell_unit": unit,
         "synthetic": model.synthetic,
     }
     caption = [
-        f"Map cells: {' x '.join(map(str, cell))} {unit}" if positive else "No positive evidence",
+        f"{coarse.method} cells: {' x '.join(map(str, cell))} {unit}"
+        if positive
+        else "No positive evidence",
         *(["Model trained on synthetic phantoms"] if summary["synthetic"] else []),
     ]
     with new_results(out, FILES, overwrite) as draft:

@@ -172,7 +172,6 @@ def _without_repeats(chain: list[Stack]) -> Stack:
     frames, top = list(first.frames), first.heights_mm[-1]
     for stack in rest:
         heights = stack.heights_mm
-        margin = np.median(np.diff(heights)) / 4 if len(heights) > 1 else JITTER_MM
-        frames += [f for f, z in zip(stack.frames, heights, strict=True) if z > top + margin]
+        frames += [f for f, z in zip(stack.frames, heights, strict=True) if z > top + JITTER_MM]
         top = max(top, heights[-1])
     return Stack(frames)

@@ -168,9 +168,9 @@ class Rig:
         """What the principal points add to a disparity."""
         return float(self.projections[1][0, 2] - self.projections[0][0, 2])
 
-    def depth(self, disparity: np.ndarray, known: np.ndarray | None = None) -> np.ndarray:
+    def depth(self, disparity: np.ndarray | float, known: np.ndarray | None = None) -> np.ndarray:
         """Metres along the left camera's axis, where `known`: by default, where the rays meet."""
-        parallax = disparity.astype(np.float32, copy=False) + np.float32(self.offset_px)
+        parallax = np.asarray(disparity, np.float32) + np.float32(self.offset_px)
         parallax = np.where(parallax > 0 if known is None else known, parallax, np.float32("nan"))
         return np.float32(self.projections[0][0, 0] * self.baseline_m) / parallax
 
