@@ -13,7 +13,7 @@ test: $(VENV)/.train $(VENV)/.dev $(VENV)/oldest
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 	$(VENV)/oldest/bin/python tests/oldest_versions.py
 
 benchmark: $(VENV)/.train
@@ -22,7 +22,7 @@ benchmark: $(VENV)/.train
 # The device install, on the lowest versions that setup.cfg allows.
 $(VENV)/oldest: setup.cfg | $(VENV)/.dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $@
-	$(BIN)/uv pip install --quiet --python $@ --resolution lowest-direct --editable .
+	$(BIN)/uv pip install --quiet --python $@ --resolution lowest-direct --editable '.[ct]'
 
 # One stamp for each extra in setup.cfg.
 $(VENV)/.%: setup.cfg

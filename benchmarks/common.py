@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import nas3d
+from nas3d.artifacts.bundle import Bundle
 from nas3d.stereo.datasets.layouts import find_pairs
 from nas3d.stereo.datasets.pairs import PairFiles
 from nas3d.stereo.evaluation import Matcher, score_pairs
@@ -55,8 +56,14 @@ def matcher(bundle: Path, backend: str = "cpu") -> Matcher:
     return nas3d.load(bundle, backend, check=False)
 
 
-def extracted(out: Path, **options: Any) -> Path:
-    """A bundle for the CPU, unless an earlier run of the benchmark left it there."""
+def extracted(out: Path, like: Path | None = None, **options: Any) -> Path:
+    """A bundle for the CPU, unless an earlier run of the benchmark left it there.
+
+    It may have the architecture and precision of the bundle `like`.
+    """
+    if like is not None:
+        precision = Bundle.open(like).manifest["latency"]["precision"]
+        options |= {"arch": like / "arch.json", "precision": precision}
     if not out.exists():
         nas3d.extract(out, backend="cpu", **options)
     return out

@@ -2,24 +2,24 @@
 
     NAS3D_DATA=DATA python benchmarks/stereo.py FOLDER [PART ...]
 
-DATA holds middlebury/2003, middlebury/2005, middeval3 and kitti2015. Any ONNX file in FOLDER/peers
+DATA holds middlebury/2003 and 2005, middeval3, kitti2015 and eth3d. Any ONNX file in FOLDER/peers
 is timed too: it must take `left` and `right` as a bundle's graph does, at 384x768. `frontier` also
 draws docs/frontier.svg.
 """
 
+import itertools
 import os
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
-from common import SCORED_SIZE, command, errors, extracted, matcher, run_parts, stereo_sets, table
+from common import SCORED_SIZE, command, extracted, matcher, run_parts, stereo_sets, table
 from matplotlib.figure import Figure
 
 import nas3d
-from nas3d.backends.registry import local_target, open_runner
+from nas3d.backends.registry import backend_named, local_target, open_runner, unavailable_reason
 from nas3d.backends.timing import time_in_turn
 from nas3d.stereo.datasets.bundled import motorcycle
 from nas3d.stereo.evaluation import score_pairs
@@ -28,7 +28,7 @@ from nas3d.stereo.sgbm import Sgbm
 SUBNETS = {
     "100ms": "--latency=100ms",  # first, so it pays for profiling the device
     "smallest": "--arch=smallest",
-    **{budget: f"--latency={budget}" for budget in ("15ms", "33ms", "70ms", "220ms")},
+    **{budget: f"--latency={budget}" for budget in ("15ms", "30ms", "60ms", "180ms")},
     "largest": "--arch=largest",
 }
 SIZES = (  # height, width, maximum disparity and threads
@@ -65,32 +65,31 @@ def frontier(folder: Path) -> None:
     graphs = {name: folder / name / "model.onnx" for name in SUBNETS}
     graphs |= {peer.stem: peer for peer in sorted(folder.glob("peers/*.onnx"))}
     calls: dict[str, Any] = {"SGBM": partial(Sgbm().matcher.compute, *views)}
-    for name, graph in graphs.items():
-        calls[name] = partial(open_runner(graph.read_bytes(), local_target("cpu")), feeds)
-    times = time_in_turn(calls, rounds=25)
+    backends = [name for name in ("cpu", "openvino") if not unavailable_reason(backend_named(name))]
+    for (name, graph), backend in itertools.product(graphs.items(), backends):
+        runner = open_runner(graph.read_bytes(), local_target(backend))
+        calls[f"{name}, {backend}"] = partial(runner, feeds)
+    each = time_in_turn(calls, rounds=12)
+    times = {"SGBM": each["SGBM"]}  # each network on its faster runtime
+    for name in graphs:
+        times[name] = min((each[f"{name}, {b}"] for b in backends), key=lambda t: t.median_ms)
     table(
         ["384x768", "Median ms", "95th percentile"],
-        {n: [t.median_ms, t.p95_ms] for n, t in times.items()},
+        {n: [t.median_ms, t.p95_ms] for n, t in each.items()},
         1,
     )
 
     matchers: dict[str, Any] = {"SGBM": Sgbm()}
     for name in sorted(SUBNETS, key=lambda name: times[name].median_ms):
-        large = extracted(
-            folder / f"{name}-fp32", arch=folder / name / "arch.json", size=SCORED_SIZE
-        )
+        large = extracted(folder / f"{name}-large", like=folder / name, size=SCORED_SIZE)
         matchers[name] = matcher(large)
-    bad = {name: errors(match) for name, match in matchers.items()}
-    shares = {name: np.mean(row / bad["SGBM"]) for name, row in bad.items()}
-    sets, rows = stereo_sets(), {}
-    unmasked = [replace(pair, mask=None, right_truth=None) for pair in sets["Middlebury"]]
+    bad, rows = {}, {}
     for name, match in matchers.items():
-        more = (
-            score_pairs([match], unmasked)[0]["bad2"],
-            score_pairs([match], sets["KITTI"])[0]["d1"],
-        )
-        rows[name] = [*bad[name], shares[name], *more]
-    table(["Bad-2 %", *sets, "Share of SGBM's", "Middlebury with occluded", "KITTI D1"], rows)
+        scores = {title: score_pairs([match], pairs)[0] for title, pairs in stereo_sets().items()}
+        bad[name] = np.array([score["bad2"] for score in scores.values()])
+        rows[name] = [*bad[name], np.mean(bad[name] / bad["SGBM"]), scores["KITTI"]["d1"]]
+    shares = {name: row[-2] for name, row in rows.items()}
+    table(["Bad-2 %", *scores, "Share of SGBM's", "KITTI D1"], rows)
 
     axes = Figure((6, 3.4), layout="constrained").subplots()
     sgbm, *ours = [(times[name].median_ms, share) for name, share in shares.items()]
@@ -101,7 +100,7 @@ def frontier(folder: Path) -> None:
     axes.set(
         xscale="log", xlabel="ms at 384x768, one CPU thread", ylabel="bad pixels, SGBM = 1", ylim=0
     )
-    axes.set_xticks(ticks := [5, 10, 20, 50, 100, 200, 400], map(str, ticks))
+    axes.set_xticks(ticks := [10, 20, 50, 100, 200, 500, 1000], map(str, ticks))
     axes.legend()
     axes.figure.savefig(PLOT, metadata={"Date": None})  # type: ignore[union-attr]
 
@@ -111,15 +110,15 @@ def sizes(folder: Path) -> None:
     for height, width, reach, threads in SIZES:
         cv2.setNumThreads(threads)
         size, views = f"{height}x{width}", views_and_feeds(height, width)[0]
-        options = {"arch": folder / "33ms/arch.json", "size": size, "max_disparity": reach}
-        bundle = extracted(folder / f"33ms-{size}-{reach}", **options)
+        options = {"like": folder / "30ms", "size": size, "max_disparity": reach}
+        bundle = extracted(folder / f"30ms-{size}-{reach}", **options)
         calls: dict[str, Any] = {
             "ours": partial(nas3d.load(bundle, "cpu", threads), *views),
             "SGBM": partial(Sgbm(reach).matcher.compute, *views),
         }
         ours, sgbm = (timing.median_ms for timing in time_in_turn(calls, 20, 4).values())
         rows[f"{size}, {reach} px, threads: {threads}"] = [ours, sgbm, sgbm / ours]
-    table(["The 33ms network, from Python", "ms", "SGBM's ms", "Speed, SGBM = 1"], rows)
+    table(["The 30ms network, from Python", "ms", "SGBM's ms", "Speed, SGBM = 1"], rows)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from nas3d.errors import Nas3dError, needing_train_extra
+from nas3d.errors import Nas3dError, needing_extra
 
 if TYPE_CHECKING:
     from nas3d.backends.doctor import doctor
@@ -62,5 +62,5 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'nas3d' has no attribute '{name}'")
-    with needing_train_extra(name):
+    with needing_extra(name):
         return getattr(importlib.import_module(_HOMES[name]), name)

@@ -5,6 +5,16 @@ from contextlib import contextmanager
 
 INSTALL_TRAIN = "pip install '.[train]'"
 TRAIN_EXTRA = {"torch", "jinja2", "matplotlib", "onnx", "safetensors", "skimage", "tensorboard"}
+CT_EXTRA = {
+    "charset_normalizer",
+    "nibabel",
+    "pydicom",
+    "python_calamine",
+    "scipy",
+    "SimpleITK",
+    "sklearn",
+}
+_EXTRAS = {"train": TRAIN_EXTRA, "ct": CT_EXTRA, "bags": {"rosbags"}}
 
 
 class Nas3dError(Exception):
@@ -27,10 +37,13 @@ class NotInstalled(Unavailable):
 
 
 @contextmanager
-def needing_train_extra(feature: str) -> Iterator[None]:
+def needing_extra(feature: str) -> Iterator[None]:
+    """Turns a failed import of an extra's package into the command that installs it."""
     try:
         yield
     except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in TRAIN_EXTRA:
-            raise
-        raise NotInstalled(f"{feature} needs {error.name}", INSTALL_TRAIN) from error
+        for extra, packages in _EXTRAS.items():
+            if (error.name or "").partition(".")[0] in packages:
+                command = f"pip install '.[{extra}]'"
+                raise NotInstalled(f"{feature} needs {error.name}", command) from error
+        raise

@@ -41,5 +41,5 @@ PRODUCTS: dict[str, Product] = {"stereo": stereo, "ct": ct}
 
 def product_named(name: str, source: object = "task") -> Product:
     if name not in PRODUCTS:
-        raise Nas3dError(f"{source}: the task must be one of {', '.join(PRODUCTS)}, not '{name}'")
+        raise Nas3dError(f"{source}: 'task' must be one of {', '.join(PRODUCTS)}, not '{name}'")
     return PRODUCTS[name]

@@ -18,6 +18,7 @@ import nas3d
 from nas3d.artifacts.run import CHECKPOINT, WEIGHTS, read_scores
 from nas3d.artifacts.tensors import load_tensors
 from nas3d.stereo.images import write_disparity
+from nas3d.stereo.task import StereoTask
 from nas3d.train.finished import TrainedRun
 from nas3d.train.trainer import Trainer
 
@@ -168,6 +169,21 @@ def private_cache(tmp_path_factory):
     os.environ["NAS3D_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def few_shipped_samples():
+    """The shipped supernet is calibrated and validated on a sixth of its scenes, rendered once."""
+    make = StereoTask._make_samples
+    few = functools.cache(lambda task: make(task, 6))
+
+    def samples(task, stride):
+        shipped = task.folder is None and not task.data and task.options.validation_scenes > 6
+        return dict(few(task)) if shipped else make(task, stride)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(StereoTask, "_make_samples", samples)
+        yield
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if "NAS3D_DATA" not in os.environ:
@@ -201,9 +217,10 @@ def lowered(tmp_path_factory, request):
 
     @functools.cache
     def make(task, precision, backend="torch-cpu"):
-        options = {"arch": "largest", "size": "96x160", "max_disparity": 32}
+        arch = request.getfixturevalue("shipped").space.largest() | {"resolution": 0.75}
+        options = {"arch": arch, "size": "96x160", "max_disparity": 32}
         if task == "ct":
-            options = {"run": request.getfixturevalue("phantom_run"), "latency": "60s"}
+            options = {"run": ROOT / "tests/stored/2/run", "latency": "60s"}
         folder = tmp_path_factory.mktemp("bundles") / precision
         nas3d.extract(folder, precision=precision, backend=backend, **options)
         return folder

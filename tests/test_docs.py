@@ -37,7 +37,15 @@ PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("deploy/*.md")]
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda p: f"{p.parent.name}/{p.name}")
 # These need a GPU or a download, or stand for any command.
-ONLY_PARSED = ("nas3d build", "encoder:", "teacher=", "CONFIG", "xavier.json")
+ONLY_PARSED = (
+    "nas3d build",
+    "nas3d ros",
+    "walk.mcap",
+    "encoder:",
+    "teacher=",
+    "CONFIG",
+    "xavier.json",
+)
 TINY_PAPERS = {"steps": 5, "batch_size": 2, "crop": "96x192", "shards": 1, "scored_subnets": 2}
 TINY_PAPERS |= {"validation_share": 0}
 

@@ -3,7 +3,7 @@ import subprocess
 import sys
 import zipfile
 
-from conftest import ROOT, command
+from conftest import ROOT, WITHOUT_TORCH, assert_one_error, command, plain_folder
 
 from nas3d.artifacts.run import Record
 from nas3d.products import SHIPPED_RUN
@@ -37,3 +37,17 @@ def test_telemetry_is_off_before_onnx_runtime_is_imported(monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
     code = "import os, sys, nas3d; print(os.environ['ORT_DISABLE_TELEMETRY'], 'onnxruntime' in sys.modules)"  # noqa: E501
     assert command(script=("-c", code)).stdout.split() == ["1", "False"]
+
+
+def test_stereo_needs_nothing_of_ct_and_a_ct_command_gives_its_install_line(tmp_path):
+    script = (
+        "-c",
+        WITHOUT_TORCH[1].replace(
+            "errors.TRAIN_EXTRA", "errors.TRAIN_EXTRA | nas3d.errors.CT_EXTRA"
+        ),
+    )
+    stored, pairs = ROOT / "tests/stored/1", plain_folder(tmp_path / "pairs", 1, (32, 64))
+    assert command("evaluate", stored / "bundle", "--data", pairs, script=script).returncode == 0
+    for words in (("predict", stored / "run/bundle", "scan.nii"), ("cohort", "scans")):
+        result = command(*words, "--out", tmp_path / "out", script=script)
+        assert_one_error(result, "pip install '.[ct]'")

@@ -25,6 +25,11 @@ def _openvino() -> Any:
     return openvino
 
 
+def _name(output: Any) -> str:
+    """An output also takes the names, which are paths, of the nodes that are fused into it."""
+    return min(output.names, key=lambda name: ("/" in name, len(name)))
+
+
 class OpenVinoRunner(Runner):
     def __init__(self, model: bytes, target: Target) -> None:
         self.target, core = target, _openvino().Core()
@@ -35,7 +40,7 @@ class OpenVinoRunner(Runner):
             cause = str(error).strip().splitlines()[-1]
             raise Nas3dError(f"OpenVINO cannot run this graph: {cause}") from error
         self._request = compiled.create_infer_request()
-        self._outputs = {output.any_name: output for output in compiled.outputs}
+        self._outputs = {_name(output): output for output in compiled.outputs}
         self.inputs = {x.any_name: self._request.get_tensor(x).data for x in compiled.inputs}
 
     def __call__(self, feeds: Feeds) -> dict[str, np.ndarray]:

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from nas3d.backends.runner import Backend, Runner, Target
-from nas3d.errors import NotInstalled, Unavailable, needing_train_extra
+from nas3d.errors import NotInstalled, Unavailable, needing_extra
 
 
 def _replay() -> Any:
-    with needing_train_extra("the torch backend"):
+    with needing_extra("the torch backend"):
         from nas3d.backends import torch_runner
     return torch_runner
 

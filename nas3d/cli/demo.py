@@ -19,7 +19,7 @@ from nas3d.backends.timing import time_in_turn
 from nas3d.ct.cam.explain import CamResult
 from nas3d.ct.scans.nifti import write_nifti
 from nas3d.ct.scans.phantoms import phantom
-from nas3d.errors import needing_train_extra
+from nas3d.errors import needing_extra
 from nas3d.pipelines.results import SearchResult
 from nas3d.stereo.datasets.bundled import motorcycle
 from nas3d.stereo.metrics import disparity_errors
@@ -62,7 +62,7 @@ def _ct(out: Path, minutes: float) -> CtDemo:
 
 
 def _stereo(out: Path, latency: str) -> DemoResult:
-    with needing_train_extra("demo"):
+    with needing_extra("demo"):
         left, right, truth, _ = motorcycle()
     nas3d.extract(out / "bundle", latency=latency, size=truth.shape, backend="cpu")
     model, sgbm = nas3d.load(out / "bundle", "cpu", check=False), Sgbm()

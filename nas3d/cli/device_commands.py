@@ -10,13 +10,20 @@ from nas3d.cli import summaries
 from nas3d.cli.options import (
     Backend,
     BundlePath,
+    Calib,
+    Check,
     From,
     Json,
+    MaxDepth,
     MaxDisparity,
+    MinConfidence,
     Overwrite,
+    Rectified,
+    Resized,
     Size,
     Space,
     Threads,
+    Zoom,
     app,
     option,
     show,
@@ -90,3 +97,42 @@ def _require_budget(bundle: Path, latency: "Latency") -> None:
 def doctor(as_json: Json = False) -> None:
     """Say what this machine can run, and how to add what is missing."""
     show(nas3d.doctor(), as_json, summaries.doctor)
+
+
+@app.command(
+    epilog="Example: nas3d ros model --ros-args -r __ns:=/stereo",
+    context_settings={"ignore_unknown_options": True},
+)
+def ros(
+    bundle: BundlePath,
+    ros_args: Annotated[
+        list[str] | None, typer.Argument(help="--ros-args and what follows.")
+    ] = None,
+    calib: Calib = None,
+    zoom: Zoom = None,
+    max_depth: MaxDepth = None,
+    min_confidence: MinConfidence = None,
+    resized: Resized = False,
+    rectified: Rectified = False,
+    check: Check = True,
+    backend: Backend = None,
+    threads: Threads = None,
+) -> None:
+    """Run a ROS 2 node in place of stereo_image_proc, until Ctrl-C."""
+    if ros_args and ros_args[0] != "--ros-args":
+        raise Nas3dError(f"'{ros_args[0]}' is no option of this command; ROS's follow --ros-args")
+    from nas3d.stereo.ros.node import run_node
+
+    model = nas3d.load(
+        bundle,
+        backend,
+        threads,
+        calib=calib,
+        zoom=zoom,
+        max_depth=max_depth,
+        min_confidence=min_confidence,
+        resized=resized,
+        rectified=rectified,
+        check=check,
+    )
+    run_node(model, ros_args or [])

@@ -18,18 +18,22 @@ from nas3d.cli.options import (
     From,
     Json,
     Labels,
+    MaxDepth,
     MaxDisparity,
+    MinConfidence,
     Overwrite,
     Positive,
+    Rectified,
     Resized,
     Size,
     Space,
     Threads,
+    Zoom,
     app,
     option,
     show,
 )
-from nas3d.errors import Nas3dError
+from nas3d.errors import Nas3dError, needing_extra
 
 Settings = Annotated[list[str] | None, typer.Argument(help="key=value, over the config's.")]
 
@@ -64,7 +68,8 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Both main jobs: stereo on a real pair beside SGBM, and CT on synthetic phantoms."""
-    from nas3d.cli.demo import run_demo
+    with needing_extra("demo"):
+        from nas3d.cli.demo import run_demo
 
     result = run_demo(out, latency, ct_minutes)
     show(result, as_json, summaries.demo)
@@ -143,17 +148,20 @@ def predict(
         list[str],
         typer.Argument(
             help="CT scans. Or images, folders, videos or cameras (camera:0): "
-            "left and right, or one side by side."
+            "left and right, or one side by side. Or a bag, or a EuRoC folder."
         ),
     ],
     out: Annotated[Path, option("Stereo: a folder. CT: a CSV file.")],
     calib: Calib = None,
     focal: Annotated[str | None, option("In pixels. With --baseline, in place of --calib.")] = None,
     baseline: Annotated[str | None, option("With its unit, such as 12cm.")] = None,
+    principal: Annotated[str | None, option("X,Y in pixels, with --focal.")] = None,
+    zoom: Zoom = None,
+    max_depth: MaxDepth = None,
     resized: Resized = False,
-    rectified: Annotated[bool, option("The views are rectified already.", "--rectified")] = False,
+    rectified: Rectified = False,
     check: Check = True,
-    min_confidence: Annotated[float | None, option("For depth. Default: 0.8.")] = None,
+    min_confidence: MinConfidence = None,
     write: Annotated[str | None, option("Only these, such as depth,confidence.")] = None,
     frames: Annotated[int | None, option("Stop after this many.", min=1)] = None,
     backend: Backend = None,
@@ -169,6 +177,9 @@ def predict(
         calib=calib,
         focal=focal,
         baseline=baseline,
+        principal=principal,
+        zoom=zoom,
+        max_depth=max_depth,
         resized=resized,
         rectified=rectified,
         check=check,
@@ -184,20 +195,33 @@ def predict(
 
 @app.command(epilog="Example: nas3d adapt --data my_pairs minutes=20 --out runs/mine")
 def adapt(
-    data: Annotated[Path, option("Pairs from your camera, with true disparities or without.")],
+    data: Annotated[list[str], option("A data set, or any source of predict. Repeat it for two.")],
     out: Annotated[Path, option("The run's folder.")],
     settings: Settings = None,
     run: From = None,
     truth: Annotated[bool, option("Use true disparities, if there are any.")] = True,
     calib: Calib = None,
+    zoom: Zoom = None,
     resized: Resized = False,
+    rectified: Rectified = False,
     check: Check = True,
     as_json: Json = False,
 ) -> None:
     """Fit the stereo supernet to a camera, for every later extraction. The same command resumes."""
-    overrides = _overrides(settings, "out", "data", "run", "truth", "calib", "resized", "check")
+    overrides = _overrides(
+        settings, "out", "data", "run", "truth", "calib", "zoom", "resized", "rectified", "check"
+    )
     result = nas3d.adapt(
-        data, out, run=run, truth=truth, calib=calib, resized=resized, check=check, **overrides
+        data,
+        out,
+        run=run,
+        truth=truth,
+        calib=calib,
+        zoom=zoom,
+        resized=resized,
+        rectified=rectified,
+        check=check,
+        **overrides,
     )
     show(result, as_json, summaries.search)
 

@@ -74,7 +74,7 @@ class CtModel(Model):
             self.calibration = Calibration.neutral(len(self.classes))
             cells, centred = bundle.check()["cam"].shape[2:], stored["centred_maps"]
             self.geometry = Geometry.of_halvings(self.size, cells, centred, self.mirrored)
-        self._ranges = stored.get("traits")
+        self._ranges = stored.get("traits", {})
         if not self._ranges:
             self._ranges = {} if self.synthetic else ranges_from_field(self.preprocessing)
 

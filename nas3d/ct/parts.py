@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nas3d.errors import needing_extra
+
 if TYPE_CHECKING:
     from nas3d.backends.model import Model
     from nas3d.extraction.exporter import Exporter
@@ -16,7 +18,8 @@ TITLE = "CT"
 
 
 def task() -> type[Task]:
-    from nas3d.ct.task import CtTask
+    with needing_extra("a CT search"):
+        from nas3d.ct.task import CtTask
 
     return CtTask
 
@@ -28,7 +31,8 @@ def exporter() -> Callable[..., Exporter]:
 
 
 def model() -> type[Model]:
-    from nas3d.ct.model import CtModel
+    with needing_extra("a CT bundle"):
+        from nas3d.ct.model import CtModel
 
     return CtModel
 

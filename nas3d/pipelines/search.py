@@ -16,7 +16,7 @@ import torch
 from nas3d.artifacts.files import locked, new_results, read_json, write_json
 from nas3d.artifacts.run import FILES, RECORD, REPORT, RESULT, Record
 from nas3d.artifacts.seen import same_data
-from nas3d.errors import Nas3dError, needing_train_extra
+from nas3d.errors import Nas3dError, needing_extra
 from nas3d.pipelines.plan import count_steps, size_step
 from nas3d.pipelines.results import SearchResult
 from nas3d.pipelines.retraining import search_and_retrain
@@ -83,7 +83,7 @@ def run_search(settings: Config, task: Task, run: Path, started: float) -> Searc
             ranks.once(lambda: write_json(run / RESULT, finish(), sealed=True))
         result = ranks.once(partial(read_json, run / RESULT, {}, sealed=True))
         if ranks.leads and settings.report and not (run / REPORT).exists():
-            with needing_train_extra("the report"):
+            with needing_extra("the report"):
                 from nas3d.reports.page import report
 
             report(run, run / REPORT, space=settings.space)

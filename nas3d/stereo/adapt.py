@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import logging
+import math
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, cast
 
@@ -22,12 +26,14 @@ from nas3d.errors import Nas3dError
 from nas3d.pipelines.results import ContinuedResult
 from nas3d.pipelines.search import run_search
 from nas3d.products import SHIPPED_RUN
+from nas3d.stereo.camera.bags import is_bag
 from nas3d.stereo.camera.camera import Camera
-from nas3d.stereo.camera.formats import Files, calibration_files, read_calibration
+from nas3d.stereo.camera.formats import Calib, calibration_files, read_calibration
 from nas3d.stereo.datasets.layouts import find_pairs
 from nas3d.stereo.datasets.pairs import PairFiles, split_by_scene
 from nas3d.stereo.images import write_disparity
 from nas3d.stereo.labels import Labeller
+from nas3d.stereo.model import VIEWS
 from nas3d.train.config import SHIPPED_START, load_config
 from nas3d.train.device import pick_device, pick_precision, torch_threads
 from nas3d.train.finished import TrainedRun
@@ -35,6 +41,7 @@ from nas3d.train.finished import TrainedRun
 PAIRS, _INDEX = "pairs", "pairs.json"
 _LABELLING_SHARE = 0.25
 _LEAST_PAIRS, _MOST_PAIRS = 4, 2000
+_MOST_FRAMES, _LIVE_FRAMES = 300, 900
 log = logging.getLogger("nas3d")
 
 
@@ -44,26 +51,72 @@ class AdaptResult(ContinuedResult):
 
 
 def adapt(
-    data: str | Path,
+    data: str | Path | Sequence[str | Path],
     out: str | Path,
     *,
     run: str | Path | None = None,
     truth: bool = True,
-    calib: Files = None,
+    calib: Calib = None,
+    zoom: float | None = None,
     resized: bool = False,
+    rectified: bool = False,
     check: bool = True,
     **overrides: Any,
 ) -> AdaptResult:
     """Fine-tune the shipped supernet, or that of `run`, into the run `out`. It resumes.
 
+    `data` is a data set, or the one or two sources that `predict` takes.
     Unless all pairs have true disparities and `truth` allows them, the supernet labels them itself.
     `overrides` replace keys of the config `adapt`, such as `minutes`.
     """
-    started, folder, source = time.monotonic(), Path(out), Path(data)
+    started, sources = time.monotonic(), [data] if isinstance(data, str | Path) else list(data)
+    camera = Camera(read_calibration(calib), resized, rectified, check, zoom or 1)
+    with tempfile.TemporaryDirectory() as scratch:
+        pairs = _pairs(sources, camera, Path(scratch))
+        return _adapt(
+            pairs, Path(sources[0]), Path(out), run, truth, calib, camera, overrides, started
+        )
+
+
+def _pairs(sources: Sequence[str | Path], camera: Camera, scratch: Path) -> list[PairFiles]:
+    """A data set's; or else a stream's frames, from all over it, written to `scratch`."""
+    first = Path(sources[0])
+    if (
+        len(sources) == 1
+        and first.is_dir()
+        and not (is_bag(first) or any(first.glob("**/cam0/data")))
+    ):
+        try:
+            return [pair for pair in find_pairs(first, truth=False) if not pair.for_testing]
+        except Nas3dError:
+            if {path.name for path in first.iterdir() if path.is_dir()} != {"left", "right"}:
+                raise
+    frames, pairs = camera.frames(sources), []
+    step = math.ceil((frames.count or _LIVE_FRAMES) / _MOST_FRAMES)
+    with closing(frames), closing(iter(frames)) as items:
+        for _, views, _ in itertools.islice(items, 0, frames.count or _LIVE_FRAMES, step):
+            if views is not None:
+                left, right = (scratch / f"{side} view {len(pairs)}.png" for side in VIEWS)
+                write_image(left, views[0].astype(np.uint8))
+                write_image(right, views[1].astype(np.uint8))
+                pairs.append(PairFiles(left.stem, left, right, None))
+    return pairs
+
+
+def _adapt(
+    pairs: list[PairFiles],
+    source: Path,
+    folder: Path,
+    run: str | Path | None,
+    truth: bool,
+    calib: Calib,
+    camera: Camera,
+    overrides: Mapping[str, Any],
+    started: float,
+) -> AdaptResult:
     start = TrainedRun.open(SHIPPED_RUN if run is None else Path(run))
     if start.config.task != "stereo":
         raise Nas3dError(f"{run} is not a stereo run")
-    pairs = [pair for pair in find_pairs(source, truth=False) if not pair.for_testing]
     with_truth = [pair for pair in pairs if pair.truth] if truth else []
     if len({pair.scene for pair in with_truth or pairs}) < 2:
         raise Nas3dError(f"{source} needs pairs of at least two scenes, as one must be held out")
@@ -77,7 +130,6 @@ def adapt(
     keys |= {"data": source, "photometric": 0} if with_truth else {"data": folder / PAIRS}
     keys |= overrides
     config, task = load_config("adapt", keys)
-    camera = Camera(read_calibration(calib), resized, check=check)
     if with_truth:
         for pair in spread(with_truth, 3):
             _checked(camera, pair)
@@ -100,14 +152,15 @@ def adapt(
 
 def _checked(camera: Camera, pair: PairFiles) -> Sequence[np.ndarray]:
     try:
-        views = camera.rectify(pair.views())[1]
-        camera.watch(views, 1.0, 10**4)
+        views = camera.take(pair.views())
+        if camera.is_due():
+            camera.inspect(views, 1.0, 10**4)
     except Nas3dError as error:
         raise Nas3dError(f"{pair.left}: {error}") from error
-    return views
+    return camera.rectify(views)
 
 
-def _identity(pairs: list[PairFiles], calib: Files) -> dict[str, object]:
+def _identity(pairs: list[PairFiles], calib: Calib) -> dict[str, object]:
     files = [view for pair in pairs for view in (pair.left, pair.right)] + calibration_files(calib)
     content = hashlib.sha256("".join(checksums(files)).encode()).hexdigest()
     return {"of": [checksum(pair.left) for pair in spread(pairs, 16)], "content": content}

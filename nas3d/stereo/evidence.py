@@ -10,7 +10,7 @@ import numpy as np
 _CELL_PX = 4
 _WINDOW = (21, 21)  # cells
 _DETAIL = np.array([[-0.25, 0.5, -0.25]], np.float32)  # along rows, as only that can be matched
-_FAINTEST, _STRONGEST = 0.12, 2.0  # grey levels: rounding's steps, and what one edge may count for
+_FAINTEST, _STRONGEST = 0.15, 2.0  # grey levels: rounding's steps, and what one edge may count for
 _LEAST_CORRELATION = 0.3
 _BURNT_OUT = np.ones((5, 5), np.uint8)  # cells
 

@@ -62,9 +62,8 @@ class StereoExporter(Exporter[StereoTask]):
         def estimate(batch: Batch) -> Estimate:
             rows, columns = fill(runner.inputs, [batch[name][0].numpy() for name in VIEWS])
             found = runner(runner.inputs)
-            return Estimate(
-                *(torch.from_numpy(found[name][..., :rows, :columns]) for name in self.outputs)
-            )  # type: ignore[arg-type]
+            disparity, confidence = (found[name][..., :rows, :columns] for name in self.outputs)
+            return Estimate(torch.from_numpy(disparity), torch.from_numpy(confidence))
 
         return self.task.metrics((estimate(b), b) for b in self.task.validation_batches())
 

@@ -13,7 +13,10 @@ _FONT = (cv2.FONT_HERSHEY_SIMPLEX, 0.45)
 
 
 def disparity_picture(
-    disparity: np.ndarray, rig: Rig | None = None, shown: np.ndarray | None = None
+    disparity: np.ndarray,
+    rig: Rig | None = None,
+    shown: np.ndarray | None = None,
+    limits: tuple[float, float] | None = None,
 ) -> np.ndarray:
     """RGB, from blue (far) to red (near), above a scale bar: in metres if there is a `rig`.
 
@@ -22,7 +25,7 @@ def disparity_picture(
     width, sample = disparity.shape[1], disparity[::4, ::4]
     if shown is not None and shown[::4, ::4].any():
         sample = sample[shown[::4, ::4]]
-    low, high = np.percentile(sample, (0.5, 99.5))
+    low, high = limits or np.percentile(sample, (0.5, 99.5))
     low, high = np.floor(low), np.floor(high) + 1
     bar = np.tile(np.linspace(low, high, width, dtype=np.float32), (_BAR_ROWS, 1))
     scaled = np.vstack([disparity, bar]).clip(low, high)

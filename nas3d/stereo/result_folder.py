@@ -14,6 +14,11 @@ from nas3d.errors import Nas3dError
 
 OUTPUTS = {
     "rectified": "left.png",
+    "video": "result.mp4",
+    "maps": "maps.pfm",
+    "camera": "camera.json",
+    "problem": "problem.txt",
+    "millimetres": "depth.png",
     "cloud": "cloud.ply",
     "depth": "depth.pfm",
     "confidence": "confidence.png",
@@ -34,7 +39,8 @@ class ResultFolder:
     def require_no_other_frames(self) -> None:
         """Frames that the ledger lacks cannot be deleted, and would be taken for this run's."""
         for file in self._folder.glob("*/*"):
-            ours = file.name in OUTPUTS.values() and file.name != OUTPUTS["rectified"]
+            ours = file.name.startswith(("disparity.", "depth.", "confidence.", "cloud."))
+            ours = ours and file.name in OUTPUTS.values()
             if ours and file not in self._earlier:
                 raise Nas3dError(
                     f"{self._folder} already holds {file.relative_to(self._folder)}, which nas3d "

@@ -3,12 +3,15 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
-from conftest import ROOT, shifted_pair, write_volume
+from conftest import ROOT, TINY, shifted_pair
 
 import nas3d
 from nas3d.artifacts.files import FORMAT_VERSION
 from nas3d.artifacts.run import read_scores
+from nas3d.ct.scans.nifti import write_nifti
+from nas3d.ct.scans.phantoms import phantom
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -20,7 +23,8 @@ def test_bundles_give_their_check_outputs_and_predict(stored):
     for bundle in (stored / "bundle", stored / "run/bundle"):
         assert nas3d.profile(bundle, backend="cpu")["latency"]["measured"]
     assert nas3d.load(stored / "bundle")(*shifted_pair(32, 64, 8)).disparity.shape == (32, 64)
-    scan = write_volume(stored / "scan.nii", 0)
+    chest = phantom(np.random.default_rng(9), lesion=True)[0]
+    write_nifti(scan := stored / "scan.nii", chest.voxels, chest)
     assert nas3d.cam(stored / "run/bundle", scan, stored / "maps")["prediction"]
 
 
@@ -46,6 +50,11 @@ def test_a_profile_serves_the_shipped_supernet(stored):
     assert manifest["latency"]["size"] == [32, 64] and not manifest["latency"]["measured"]
 
 
+# Format 2 stores these as format 1 did.
+first_format = pytest.mark.parametrize("stored", [1], indirect=True)
+
+
+@first_format
 @pytest.mark.parametrize("name", ["stereo_run", "adapted_run"])
 def test_a_stereo_run_gives_the_subnet_that_it_scored(stored, name):
     run, shape = stored / name, {"size": "32x64", "max_disparity": 16}
@@ -54,10 +63,10 @@ def test_a_stereo_run_gives_the_subnet_that_it_scored(stored, name):
     arch |= {"resolution": 1} if "after" in result else {}
     manifest = nas3d.extract(stored / "model", run=run, arch=arch, backend="cpu", **shape)
     assert manifest["validation"]["bad2"] == pytest.approx(scored["bad2"], abs=0.5)
-    nas3d.report(run, stored / "page.html")
-    assert "bad-2" in (stored / "page.html").read_text().lower()
+    assert "refine.confidence" not in nas3d.choices(run)
 
 
+@first_format
 def test_probes_make_a_profile_that_serves(stored):
     nas3d.profile(stored / "probes", out=stored / "new.json", backend="cpu")
     manifest = nas3d.extract(stored / "model", profile=stored / "new.json", arch="smallest")
@@ -68,3 +77,11 @@ def test_an_architecture_is_extracted_again(stored):
     arch = stored / "bundle/arch.json"
     manifest = nas3d.extract(stored / "model", arch=arch, size="32x64", max_disparity=16)
     assert manifest["params"] == nas3d.load(stored / "bundle").manifest["params"]
+
+
+@first_format
+def test_an_earlier_run_is_trained_on_with_its_own_choices_or_with_the_new_ones(stored):
+    for grow in (False, True):
+        keys = TINY | {"start": stored / "stereo_run", "steps": 1, "scored_subnets": 2}
+        nas3d.search("stereo", stored / str(grow), **keys, grow=grow)
+        assert ("refine.confidence" in nas3d.choices(stored / str(grow))) == grow

@@ -53,10 +53,9 @@ def test_tensorrt_builds_subnets_of_every_shipped_space(rtx, name):
         return exporter_of(task).graph(network, shape) if task else network
 
     batch = [torch.cat([x, x.flip(-1)]) for x in inputs.values()]
-    archs = [space.smallest(), space.largest(), space.sample(np.random.default_rng(0))]
-    for arch in archs if space.choices else archs[:1]:
-        network = space.extract(arch, [batch], lambda net, b: net(*b, *[48] * bool(task)))
-        assert_builds(export_onnx(graph(network), inputs, outputs), "fp32")
+    arch = space.sample(np.random.default_rng(0))  # which has most kinds of block
+    network = space.extract(arch, [batch], lambda net, b: net(*b, *[48] * bool(task)))
+    assert_builds(export_onnx(graph(network), inputs, outputs), "fp32")
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])

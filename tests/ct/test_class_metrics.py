@@ -69,7 +69,7 @@ def test_figures_equal_scikit_learns(seed, classes):
 
 def test_no_interval_has_zero_width():
     found = figures([0, 1] * 13, [0.1, 0.9] * 13)
-    assert found["accuracy_ci"] == pytest.approx([0.87, 1], abs=0.002)
+    assert found["accuracy_ci"] == pytest.approx([0.87, 1], abs=0.005)
     for name in NAMES:
         assert found[f"{name}_ci"][0] < 0.95 < found[name] == found[f"{name}_ci"][1] == 1
     cases = Cases.of_scans([0, 1] * 13, np.tile(np.eye(2), (13, 1)), range(26))

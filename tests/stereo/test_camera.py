@@ -11,6 +11,7 @@ from test_predict import save
 
 import nas3d
 from nas3d import Nas3dError
+from nas3d.artifacts.images import decode
 from nas3d.artifacts.run import WEIGHTS
 from nas3d.artifacts.tensors import load_tensors
 from nas3d.products import SHIPPED_RUN
@@ -79,20 +80,65 @@ def test_a_scene_too_near_or_too_blank_is_said_once(bundle, caplog):
     assert "too little in common" in blank
 
 
-def test_views_that_are_swapped_later_on_are_caught_too(bundle):
-    model, pair = nas3d.load(bundle), shifted_pair(96, 160, 8)
-    for _ in range(6):
-        model(*pair)
-    with pytest.raises(Nas3dError, match="swapped"):
-        model(*pair[::-1])
+def test_a_bad_frame_of_a_running_camera_has_no_depth_and_says_why(bundle):
+    model, pair = nas3d.load(bundle, focal=400, baseline="5cm"), shifted_pair(96, 160, 8)
+    faults = {
+        "swapped": pair[::-1],
+        "no evidence": [view * 0 for view in pair],
+        "differ in size": (pair[0], pair[1][1:]),
+    }
+    for cause, views in faults.items():
+        for _ in range(4):
+            assert np.nanmedian(model(*pair).depth) == pytest.approx(2.5, rel=0.03)
+        found = model(*views)
+        assert cause in found.problem and np.isnan(found.depth).all()
+
+
+def test_an_unreadable_frame_does_not_end_its_stream(bundle, tmp_path):
+    (plain_folder(tmp_path / "data", 4) / "right/2.png").write_text("cut")
+    model, out = nas3d.load(bundle, focal=400, baseline="5cm"), tmp_path / "out"
+    result = model.predict_files([tmp_path / "data"], out, outputs=["millimetres", "video"])
+    assert (result["frames"], list(result["problems"])) == (4, ["2"])
+    assert "right/2.png cannot be read" in (out / "2/problem.txt").read_text()
+    depths = [np.median(decode(out / f"{n}/depth.png")) for n in range(4)]
+    assert depths == pytest.approx([2500, 2500, 0, 2500], rel=0.03)
+    assert json.loads((out / "3/camera.json").read_text())["fx"] == 400
+    assert cv2.VideoCapture(str(out / "result.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 4
+
+
+@pytest.mark.parametrize(("rows", "roll"), [(3, 0), (-1.5, 0), (0, 0.012)])
+def test_rows_that_are_a_little_out_of_line_are_corrected(bundle, rows, roll, caplog):
+    left, right = shifted_pair(192, 320, 16)
+    moved = np.float32([[1, 0, 0], [roll, 1, rows - 160 * roll]])
+    drifted = cv2.warpAffine(right, moved, (320, 192), flags=cv2.INTER_CUBIC)
+    camera = nas3d.load(bundle).camera
+    camera.inspect(camera.take([left, drifted]), 1, 32)
+    corrected = camera.rectify([left, drifted])[1]
+    assert "are corrected" in caplog.text
+    assert np.abs(corrected - right.astype(float))[8:-8].mean() < 2
+
+
+def test_there_is_no_depth_past_the_range_limit(bundle):
+    for limit, share in (("2m", 0), ("300cm", 1)):
+        model = nas3d.load(bundle, focal=400, baseline="5cm", max_depth=limit, principal="70,40")
+        found = model(*shifted_pair(96, 160, 8))
+        assert np.isfinite(found.depth).mean() == pytest.approx(share, abs=0.15)
+    assert (found.rig.intrinsics()["cx"], found.rig.intrinsics()["cy"]) == (70, 40)
+
+
+def test_adapt_takes_a_video(tmp_path):
+    source = video(tmp_path / "both.avi", list(map(np.hstack, moving(3))))
+    result = nas3d.adapt(source, tmp_path / "run", **BRIEF | {"steps": 1})
+    assert result["labels"] == "model-labelled"
+    assert len(list(tmp_path.glob("run/pairs/left/*"))) == 3
 
 
 def test_the_check_passes_real_pairs_and_catches_their_faults(real_data):
     for files in find_pairs(real_data):
         left, right = files.views()
-        assert check_views((left, right), 1, 192) is None, files.left
+        assert not getattr(check_views((left, right), 1, 192), "message", None), files.left
         assert check_views((right, left), 1, 192).kind == "swapped", files.left
-        assert check_views((left[3:], right[:-3]), 1, 192).kind == "rows", files.left
+        assert check_views((left[3:], right[:-3]), 1, 192).kind in ("drift", "rows"), files.left
 
 
 @pytest.mark.parametrize("kind", ["folders", "videos", "side by side"])

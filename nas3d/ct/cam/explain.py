@@ -11,7 +11,7 @@ from nas3d.ct.cam.maps import FILES, CamSummary, write_cam
 from nas3d.ct.cam.occlusion import EvidenceMap, faithful_map
 from nas3d.ct.model import CtModel
 from nas3d.ct.scans.files import scan_files
-from nas3d.errors import Nas3dError, needing_train_extra
+from nas3d.errors import Nas3dError, needing_extra
 
 log = logging.getLogger("nas3d")
 
@@ -53,7 +53,7 @@ def cam(
     if layer is None:
         coarse = faithful_map(model, found.volume[0, 0], index)
     else:
-        with needing_train_extra("Grad-CAM"):
+        with needing_extra("Grad-CAM"):
             from nas3d.ct.cam.grad_cam import grad_cam, rebuild
         network = rebuild(model, space)
         coarse = EvidenceMap(

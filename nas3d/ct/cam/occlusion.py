@@ -17,7 +17,7 @@ from nas3d.ct.model import CtModel
 _MOST_MACS = 6e10  # for all of one scan's passes
 _PASSES = (64, 1000)
 _LOCAL_SHARE = 0.25  # if no one place holds this much of the evidence, hiding tells nothing
-_FAITHFUL_SHARE = 0.5  # of the largest drop, which hiding a map's peak must reach
+_FAITHFUL_SHARE = 0.8  # of the largest drop, which hiding a map's peak must reach
 
 
 class EvidenceMap(NamedTuple):
@@ -46,8 +46,6 @@ def faithful_map(model: CtModel, volume: np.ndarray, index: int) -> EvidenceMap:
 
     fine = own.geometry.spread(own.cells, list(map(np.arange, volume.shape)))
     at_peak = drop(np.array(np.unravel_index(fine.argmax(), fine.shape)).tolist())
-    if at_peak >= whole:  # nothing is left without it
-        return own
     centres = [np.arange((step - 1) / 2, side, step) for side in volume.shape]
     drops = np.reshape([drop(c) for c in itertools.product(*centres)], list(map(len, centres)))
     if drops.max() < _LOCAL_SHARE * whole or at_peak >= _FAITHFUL_SHARE * drops.max():

@@ -47,13 +47,29 @@ class Calibration:
     turns: tuple[np.ndarray, np.ndarray] | None = None
     projections: tuple[np.ndarray, np.ndarray] | None = None
     """The rectified cameras' matrices."""
+    principal: np.ndarray | None = None
+    """With `focal`; by default the views' centre."""
+    first_is_right: bool = False
+    """Whether the file lists the right camera first. The fields here have the left one first."""
+    other_sizes: tuple[Calibration, ...] = ()
 
-    def rig(self, size: Sequence[int], resized: bool = False, rectified: bool = False) -> Rig:
-        """For views of `size`. They may be `resized` from the calibration's, or `rectified`."""
+    def rig(
+        self, size: Sequence[int], resized: bool = False, rectified: bool = False, zoom: float = 1
+    ) -> Rig:
+        """For views of `size`. They may be `resized` from the calibration's, or `rectified`.
+
+        A `zoom` below 1 keeps more of raw views.
+        """
         height, width = size
+        if self.other_sizes:
+            nearest = min((self, *self.other_sizes), key=lambda each: each._unlike(height, width))
+            return replace(nearest, other_sizes=()).rig(size, resized, rectified, zoom)
         if self.focal is not None:
             self._require_pixels(self.focal, width)
-            matrix = np.array([[self.focal, 0, width / 2 - 0.5], [0, self.focal, height / 2 - 0.5]])
+            x, y = (width / 2 - 0.5, height / 2 - 0.5) if self.principal is None else self.principal
+            if not (0 <= x < width and 0 <= y < height):
+                raise Nas3dError(f"--principal {x:g},{y:g} is outside these {height}x{width} views")
+            matrix = np.array([[self.focal, 0, x], [0, self.focal, y], [0, 0, 1]])
             return Rig((height, width), self.baseline_m, (matrix, matrix))
         fitted = self._at(height, width, resized)
         self._require_pixels(fitted._matrices[0][0, 0], width)
@@ -66,7 +82,14 @@ class Calibration:
             fitted = fitted._aligned(height, width)
         assert fitted.projections
         lenses = None if rectified else fitted.lenses
-        return Rig((height, width), self.baseline_m, fitted.projections, lenses, fitted.turns)
+        left, right = (
+            p[:, :3] @ np.diag([zoom, zoom, 1]) if lenses else p for p in fitted.projections
+        )
+        return Rig((height, width), self.baseline_m, (left, right), lenses, fitted.turns)
+
+    def _unlike(self, height: int, width: int) -> tuple[float, int]:
+        rows, columns = self.size or (height, width)
+        return round(abs(columns / rows - width / height), 2), abs(columns - width)
 
     @property
     def _matrices(self) -> Sequence[np.ndarray]:
@@ -109,13 +132,21 @@ class Calibration:
                 "cropped, pass --resized; otherwise calibrate at this size"
             )
         log.info("%s, so it is rescaled to %dx%d", made_for, height, width)
+        return self.resized(height, width)
+
+    def resized(self, height: int, width: int) -> Calibration:
+        assert self.size
         x, y = width / self.size[1], height / self.size[0]
         scale = np.array([[x, 0, (x - 1) / 2], [0, y, (y - 1) / 2], [0, 0, 1]])
-        changes: dict = {}
+        return self.transformed(scale, (height, width))
+
+    def transformed(self, matrix: np.ndarray, size: tuple[int, int]) -> Calibration:
+        """For views of `size`, to whose pixels the 3x3 `matrix` takes this calibration's."""
+        changes: dict = {"size": size}
         if self.lenses:
-            changes["lenses"] = [replace(lens, matrix=scale @ lens.matrix) for lens in self.lenses]
+            changes["lenses"] = [replace(lens, matrix=matrix @ lens.matrix) for lens in self.lenses]
         if self.projections:
-            changes["projections"] = [scale @ matrix for matrix in self.projections]
+            changes["projections"] = [matrix @ each for each in self.projections]
         return replace(self, **changes)
 
     def _aligned(self, height: int, width: int) -> Calibration:
@@ -155,6 +186,34 @@ class Rig:
         edge = cv2.BORDER_REPLICATE
         return [cv2.remap(view, *maps, cv2.INTER_LINEAR, borderMode=edge) for view, maps in pairs]
 
+    @cached_property
+    def outside(self) -> np.ndarray | None:
+        """The rectified left view's pixels that the raw one does not show, if there are any."""
+        if self.lenses is None:
+            return None
+        places = self._maps[0][0]
+        mask = ((places < -1) | (places > self.size[::-1])).any(2)
+        return mask if mask.any() else None
+
+    def source_pixels(self) -> np.ndarray:
+        """(4, H, W): the raw x and y of each rectified pixel, for the left view and the right."""
+        if self.lenses is None:
+            return np.tile(np.indices(self.size, np.float32)[::-1], (2, 1, 1))
+        return np.concatenate([cv2.convertMaps(*maps, cv2.CV_32FC1) for maps in self._maps])
+
+    def intrinsics(self) -> dict[str, float]:
+        """Of the rectified left camera. Depth is fx * baseline_m / (disparity + offset_px)."""
+        (fx, _, cx), (_, fy, cy) = self.projections[0][:2, :3].tolist()
+        lens = {
+            "width": self.size[1],
+            "height": self.size[0],
+            "fx": fx,
+            "fy": fy,
+            "cx": cx,
+            "cy": cy,
+        }
+        return lens | {"baseline_m": float(self.baseline_m), "offset_px": self.offset_px}
+
     def rectify_points(self, points: np.ndarray, camera: int) -> np.ndarray:
         """Where (N, 2) pixels of the left (0) or right (1) raw view lie once it is rectified."""
         assert self.lenses and self.turns
@@ -175,8 +234,11 @@ class Rig:
         return np.float32(self.projections[0][0, 0] * self.baseline_m) / parallax
 
     def points(self, depth: np.ndarray, keep: np.ndarray) -> np.ndarray:
-        """(N, 3) metres, with x to the right, y down and z ahead."""
+        """(N, 3) metres, of the pixels to `keep`."""
+        return np.compress(keep.ravel(), cv2.merge(self.coordinates(depth)).reshape(-1, 3), axis=0)
+
+    def coordinates(self, depth: np.ndarray) -> list[np.ndarray]:
+        """Each pixel's x (to the right), y (down) and z (ahead), in metres."""
         (fx, _, cx), (_, fy, cy) = self.projections[0][:2, :3].tolist()
         rows, columns = (np.arange(side, dtype=np.float32) for side in depth.shape)
-        planes = depth * ((columns - cx) / fx), depth * ((rows - cy) / fy)[:, None], depth
-        return np.compress(keep.ravel(), cv2.merge(planes).reshape(-1, 3), axis=0)
+        return [depth * ((columns - cx) / fx), depth * ((rows - cy) / fy)[:, None], depth]

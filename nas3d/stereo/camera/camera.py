@@ -1,21 +1,26 @@
-"""A user's camera: rectifies its frames, and checks them."""
+"""A user's camera: rectifies its frames, checks them, and keeps their rows in line."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 
+import cv2
 import numpy as np
 
 from nas3d.errors import Nas3dError
 from nas3d.stereo.camera.calibration import Calibration, Rig
 from nas3d.stereo.camera.check import check_views, rectified_already
+from nas3d.stereo.camera.frames import Frames
 from nas3d.stereo.camera.mosaic import demosaicked, is_mosaic
 
+Views = Sequence[np.ndarray]
 _FIRST_FRAMES = 3
 _COLLAPSE = 0.75  # of the confidence at the last check
 _RETRY_FRAMES = 10
 _MOSAIC_FRAMES = 50  # the first ones may be dark
+_SKIP = "--no-check skips this check"
 log = logging.getLogger("nas3d")
 
 
@@ -26,77 +31,97 @@ class Camera:
         resized: bool = False,
         rectified: bool = False,
         check: bool = True,
+        zoom: float = 1.0,
     ) -> None:
-        self._calibration, self._resized, self._rectified = calibration, resized, rectified
+        if not 0.1 <= zoom <= 4:
+            raise Nas3dError(f"zoom must be from 0.1 to 4, not {zoom:g}")
+        self.calibration, self.rectified = calibration, rectified
+        self._options = resized, rectified, zoom
+        self.rig: Rig | None = None
+        self.proven = False
+        """Whether a frame has passed the check. From then on, a fault is one frame's."""
         self._check = check
-        self._size: tuple[int, ...] = ()
-        self._rig: Rig | None = None
-        self._passed, self._wait, self._confidence = 0, 0, 0.0
         self._said: set[str] = set()
-        self._mosaic, self._frames = False, 0
-        self._raw: Sequence[np.ndarray] = ()
+        self._start(())
 
-    @property
-    def rectifies(self) -> bool:
-        return bool(self._rig and self._rig.lenses)
+    def recalibrate(self, calibration: Calibration | None) -> None:
+        self.calibration, self.rig = calibration, None
+        self._start(())
+
+    def _start(self, size: tuple[int, ...]) -> None:
+        self.size, self._frames, self._mosaic = size, 0, False
+        self._passed, self._wait, self._confidence = 0, 0, 0.0
+        self._drift: np.ndarray | None = None
 
     @property
     def changes_views(self) -> bool:
-        return self.rectifies or self._mosaic
+        return bool(self.rig and self.rig.lenses) or self._mosaic or self._drift is not None
 
-    def rectify(self, views: Sequence[np.ndarray]) -> tuple[Rig | None, Sequence[np.ndarray]]:
-        if (size := views[0].shape[:2]) != self._size:
-            if self._calibration:
-                self._rig = self._calibration.rig(size, self._resized, self._rectified)
-            self._size, self._passed, self._wait = size, 0, 0
-            self._mosaic, self._frames = False, 0
+    def frames(self, sources: Sequence[str | Path]) -> Frames:
+        return Frames(sources, bool(self.calibration and self.calibration.first_is_right))
+
+    def take(self, views: Views) -> Views:
+        """The next frame's raw `views`, demosaicked if they need it."""
+        if (size := views[0].shape[:2]) != self.size:
+            self.rig = self.calibration.rig(size, *self._options) if self.calibration else None
+            self._start(size)
         if self._frames < _FIRST_FRAMES or self._frames % _MOSAIC_FRAMES == 0:
             self._mosaic = self._mosaic or is_mosaic(views[0])
-        self._frames += 1
-        if self._mosaic:
-            self._say("mosaic", "the views are Bayer mosaics saved as grey, and are demosaicked")
-            views = [demosaicked(view) for view in views]
-        self._raw = views
-        return self._rig, self._rig.rectify(views) if self._rig else views
+        self._frames, self._wait = self._frames + 1, self._wait - 1
+        if not self._mosaic:
+            return views
+        self._say("mosaic", "the views are Bayer mosaics saved as grey, and are demosaicked")
+        return [demosaicked(view) for view in views]
 
-    def watch(
-        self, views: Sequence[np.ndarray], shrink: float, max_disparity: int, confidence: float = 0
-    ) -> None:
-        """Check the first frames, and any on which the network's mean `confidence` collapses."""
-        self._wait -= 1
-        due = self._passed < _FIRST_FRAMES and self._wait < 0
-        if not self._check or not (due or confidence < _COLLAPSE * self._confidence):
-            self._confidence = max(self._confidence, 0.9 * self._confidence + 0.1 * confidence)
-            return
-        if (
-            self._rig
-            and self._calibration
-            and self.rectifies
-            and rectified_already(self._raw, self._rig)
-        ):
+    def rectify(self, views: Views) -> Views:
+        left, right = self.rig.rectify(views) if self.rig else views
+        if self._drift is not None:
+            flags, edge = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP, cv2.BORDER_REPLICATE
+            lowered = np.array([(1, 0, 0), self._drift + np.array([0, 1, 0])])
+            right = cv2.warpAffine(right, lowered, self.size[::-1], flags=flags, borderMode=edge)
+        return left, right
+
+    def is_due(self) -> bool:
+        """Whether this is one of the first frames, which are checked before the network runs."""
+        return self._check and self._passed < _FIRST_FRAMES and self._wait < 0
+
+    def has_collapsed(self, confidence: float) -> bool:
+        """Whether the network's mean `confidence` has fallen enough to check this frame."""
+        if self._check and confidence < _COLLAPSE * self._confidence:
+            return True
+        self._confidence = max(self._confidence, 0.9 * self._confidence + 0.1 * confidence)
+        return False
+
+    def inspect(self, views: Views, shrink: float, max_disparity: int) -> None:
+        """Refuse what `take` gave if it is wrong, and measure its drift for `rectify`."""
+        if self.calibration and self.rig and self.rig.lenses and rectified_already(views, self.rig):
             raise Nas3dError(
-                f"the views' rows agree as they are, though {self._calibration.source} says that "
+                f"the views' rows agree as they are, though {self.calibration.source} says that "
                 "they should not: pass --rectified if they are rectified already, or else give "
-                "this rig's own calibration. --no-check skips this check"
+                f"this rig's own calibration. {_SKIP}"
             )
-        finding = check_views(views, shrink, max_disparity)
+        finding = check_views(self.rig.rectify(views) if self.rig else views, shrink, max_disparity)
         if finding and finding.fatal:
-            raise Nas3dError(f"{finding.message}. --no-check skips this check")
-        self._confidence = confidence
+            raise Nas3dError(f"{finding.message}. {_SKIP}")
         if finding and finding.kind == "unknown":
             self._passed, self._wait = 0, _RETRY_FRAMES * ("unknown" in self._said)
         else:
-            self._passed += 1
-        if finding:
+            self._passed, self.proven = self._passed + 1, True
+            self._drift = finding.drift if finding else None
+        if finding and finding.message:
             self._say(finding.kind, finding.message)
 
-    def require_pair(self, halves: Sequence[np.ndarray], source: object) -> None:
+    def settle(self, confidence: float) -> None:
+        """Take `confidence` as usual from now on, as its frame was found sound."""
+        self._confidence = confidence
+
+    def require_pair(self, halves: Views, source: object) -> None:
         """Refuse a single picture whose `halves` are not two views of one scene."""
         finding = check_views(halves, 1, 10**4) if self._check else None
         if finding and finding.kind == "unknown":
             raise Nas3dError(
                 f"{source} does not seem to be two views side by side, as its halves have too "
-                "little in common: give a left and a right image. --no-check skips this check"
+                f"little in common: give a left and a right image. {_SKIP}"
             )
 
     def _say(self, kind: str, message: str) -> None:

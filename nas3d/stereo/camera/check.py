@@ -18,14 +18,17 @@ _ROWS_OFF = 2.0  # in pixels of the views
 _ROWS_HARMFUL = 1.0  # in pixels of the graph
 _VISIBLE_PX = 0.4
 _CONSENSUS = 0.75
+_MOST_CORRECTED = 5.0  # pixels, in views of up to 480 rows
 _TOO_NEAR_SHARE = 0.05
 
 
 class Finding(NamedTuple):
     kind: str
-    """unknown, same, swapped, rows or near"""
+    """unknown, same, swapped, drift, rows or near"""
     message: str
     fatal: bool
+    drift: np.ndarray | None = None
+    """If it can be corrected, how much lower the right view is: per x, per y, and at 0, 0."""
 
 
 def check_views(views: Sequence[np.ndarray], shrink: float, max_disparity: int) -> Finding | None:
@@ -42,7 +45,10 @@ def check_views(views: Sequence[np.ndarray], shrink: float, max_disparity: int) 
             "point the cameras at a textured scene"
         )
         return Finding("unknown", message, False)
-    disparities, rows = -moves[:, 0], _rows_off(points / (width, height), moves[:, 1])
+    disparities, (rows, drift) = (
+        -moves[:, 0],
+        _rows_off(points + moves, moves[:, 1], (width, height)),
+    )
     behind = (disparities < -1).sum()
     if behind >= _LEAST_MATCHES / 2 and behind > 2 * (disparities > 1).sum():
         message = (
@@ -50,6 +56,11 @@ def check_views(views: Sequence[np.ndarray], shrink: float, max_disparity: int) 
             "shift the wrong way. Give the left view first; if it is, the pair needs rectification"
         )
         return Finding("swapped", message, True)
+    if drift is not None and _VISIBLE_PX <= rows <= _MOST_CORRECTED * max(1, height / 480):
+        message = (
+            f"the views' rows are {rows:.1f} px out of line, and are corrected: calibrate again"
+        )
+        return Finding("drift", message if rows >= _ROWS_HARMFUL else "", False, drift)
     if rows >= _ROWS_OFF:
         message = (
             f"the views' rows are {rows:.1f} px out of line, so they need rectification: give "
@@ -82,17 +93,29 @@ def rectified_already(views: Sequence[np.ndarray], rig: Rig) -> bool:
     return bool(before < _ROWS_HARMFUL and 2 * before < after)
 
 
-def _rows_off(places: np.ndarray, drops: np.ndarray) -> float:
-    """How far a shift, a roll and a zoom put the worse quarter of the corners out of line."""
-    terms = np.column_stack([np.ones(len(places)), places - places.mean(0)])
+def _rows_off(
+    points: np.ndarray, drops: np.ndarray, size: Sequence[int]
+) -> tuple[float, np.ndarray | None]:
+    """How far a shift, a roll and a zoom put the worse quarter of the corners out of line.
+
+    Also that drift itself, if it explains the corners closely and they span the view.
+    """
+    terms = np.column_stack([points / size, np.ones(len(points))])
     fitted = np.full(len(drops), np.median(drops))
     for _ in range(12):
         weights = 1 / np.maximum(np.abs(drops - fitted), 0.3)[:, None] ** 0.75
-        fitted = terms @ np.linalg.lstsq(terms * weights, drops * weights[:, 0], rcond=None)[0]
-    agreeing = np.abs(drops - fitted) < _ROWS_HARMFUL
-    if (np.abs(drops) < _ROWS_HARMFUL).sum() >= _CONSENSUS * agreeing.sum():
-        return 0.0  # rows in line explain about as many matches, and the rest are mistakes
-    return float(np.quantile(np.abs(fitted[agreeing]), 0.75))
+        drift = np.linalg.lstsq(terms * weights, drops * weights[:, 0], rcond=None)[0]
+        fitted = terms @ drift
+    misses = np.abs(drops - fitted)
+    agreeing = misses < _ROWS_HARMFUL
+    if not agreeing.any():
+        return float(np.median(np.abs(drops))), None
+    rows = float(np.quantile(np.abs(fitted[agreeing]), 0.75))
+    if rows >= _ROWS_OFF and (np.abs(drops) < _ROWS_HARMFUL).sum() >= _CONSENSUS * agreeing.sum():
+        return 0.0, None  # rows in line explain about as many matches, and the rest are mistakes
+    close = agreeing.mean() >= _CONSENSUS and np.median(misses) < rows / 2
+    spanning = agreeing.sum() >= 2 * _LEAST_MATCHES and terms[agreeing, :2].std(0).min() > 0.12
+    return rows, drift / (*size, 1) if close and spanning else None
 
 
 def _matches(views: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

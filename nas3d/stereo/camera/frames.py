@@ -1,4 +1,4 @@
-"""Pairs of views from images, folders, videos or cameras: two sources, or one side by side."""
+"""Pairs of views from images, folders, videos, cameras or recordings."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ import numpy as np
 from nas3d.artifacts.files import naturally, plain_name
 from nas3d.artifacts.images import IMAGE_SUFFIXES, decode
 from nas3d.errors import Nas3dError
+from nas3d.stereo.camera.recordings import Grab, open_recording
 from nas3d.stereo.images import as_views
 
 ItemT = TypeVar("ItemT")
@@ -29,7 +30,9 @@ os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # failures raise our own 
 
 class Frame(NamedTuple):
     name: str
-    views: tuple[np.ndarray, np.ndarray]
+    views: tuple[np.ndarray, np.ndarray] | None
+    problem: str | None = None
+    """Why it has no views."""
 
 
 class _Source(NamedTuple):
@@ -41,45 +44,67 @@ class _Source(NamedTuple):
 
 
 class Frames:
-    def __init__(self, sources: Sequence[str | Path]) -> None:
+    def __init__(self, sources: Sequence[str | Path], first_is_right: bool = False) -> None:
+        """`first_is_right` is about a recording whose cameras have only numbers."""
         if len(sources) not in (1, 2):
             raise Nas3dError(
                 f"a stereo bundle takes a left and a right source, or one with both side by side, "
                 f"not {len(sources)}"
             )
         self.titles = list(map(str, sources))
+        if len(sources) == 1 and all(Path(sources[0], side).is_dir() for side in ("left", "right")):
+            self.titles = [str(Path(sources[0], side)) for side in ("left", "right")]
+        self.count: int | None
         with ExitStack() as opened:
-            self._sources = [_open(title, opened) for title in self.titles]
-            first, last = self._sources[0], self._sources[-1]
-            if first.kind != last.kind:
-                raise Nas3dError("{} and {} are not of one kind".format(*self.titles))
-            if first.kind == "folder":
-                _require_partners(self.titles, first.names or [], last.names or [])
+            if recording := open_recording(self.titles, opened):
+                self.kind, self.count, self._grabs = "recording", recording.length, recording.frames
+                self._order = -1 if recording.numbered and first_is_right else 1
+            else:
+                first, last = (own := [_open(title, opened) for title in self.titles])[0], own[-1]
+                if first.kind != last.kind:
+                    raise Nas3dError("{} and {} are not of one kind".format(*self.titles))
+                if first.kind == "folder":
+                    _require_partners(self.titles, first.names or [], last.names or [])
+                self.kind, self.count, self._grabs = first.kind, first.length, self._in_step(own)
+                self._order = 1
             self.close = opened.pop_all().close
-        self.kind, self.count = first.kind, first.length
 
     def __iter__(self) -> Generator[Frame, None, None]:
         """Files are read one frame ahead. A camera is not: its frame would grow old."""
         return self._read() if self.kind in ("camera", "image") else _ahead(self._read())
 
-    def _read(self) -> Generator[Frame, None, None]:
-        names = self._sources[0].names
-        for number, grabs in enumerate(itertools.zip_longest(*(s.grabs for s in self._sources))):
+    def _in_step(self, sources: list[_Source]) -> Iterator[tuple[str, Sequence[Grab]]]:
+        names = sources[0].names
+        for number, grabs in enumerate(itertools.zip_longest(*(s.grabs for s in sources))):
             if None in grabs:
                 short, long = self.titles[:: 1 if grabs[0] is None else -1]
                 raise Nas3dError(f"{short} ends after {number} frames, and {long} goes on")
-            name, images = names[number] if names else f"{number:06}", [grab() for grab in grabs]
-            if len(images) == 1:
-                if images[0].shape[1] % 2 or images[0].shape[1] < 1.8 * images[0].shape[0]:
-                    size = "{}x{}".format(*images[0].shape)
-                    raise Nas3dError(
-                        f"{self.titles[0]} is {size}, which is not two views side by side: "
-                        "give a left and a right source"
-                    )
-                images = np.hsplit(images[0], 2)
+            yield names[number] if names else f"{number:06}", grabs
+
+    def _read(self) -> Generator[Frame, None, None]:
+        """One frame that cannot be read does not end the others."""
+        for name, grabs in self._grabs:
             where = "" if self.kind == "image" else f", frame {name},"
             titles = f"{self.titles[0]}{where}", f"{self.titles[-1]}{where}"
-            yield Frame(name, as_views(images[0], images[1], titles))
+            try:
+                images = [grab() for grab in grabs[:: self._order]]
+                frame = Frame(name, as_views(images[0], images[-1], titles))
+            except (Nas3dError, OSError) as error:
+                if self.kind == "image":
+                    raise
+                frame = Frame(name, None, str(error))
+            if len(grabs) == 1 and frame.views:
+                frame = Frame(name, self._halves(frame.views[0]))
+            yield frame
+
+    def _halves(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        height, width = image.shape[:2]
+        if width % 2 or width < 1.8 * height:
+            raise Nas3dError(
+                f"{self.titles[0]} is {height}x{width}, which is not two views side by side: "
+                "give a left and a right source"
+            )
+        return image[:, : width // 2], image[:, width // 2 :]
 
 
 def _ahead(items: Generator[ItemT, None, None]) -> Generator[ItemT, None, None]:
