@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 INSTALL_TRAIN = "pip install '.[train]'"
-TRAIN_EXTRA = {"torch", "jinja2", "matplotlib", "onnx", "safetensors", "skimage", "tensorboard"}
+TRAIN_EXTRA = {"torch", "onnx", "safetensors", "skimage", "tensorboard", "timm"}
 CT_EXTRA = {
     "charset_normalizer",
+    "jinja2",
+    "matplotlib",
     "nibabel",
     "pydicom",
     "python_calamine",

@@ -12,11 +12,13 @@ import pytest
 import SimpleITK as sitk
 import torch
 from hypothesis import settings
+from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import nas3d
 from nas3d.artifacts.run import CHECKPOINT, WEIGHTS, read_scores
 from nas3d.artifacts.tensors import load_tensors
+from nas3d.search_spaces.slice_ct import ENCODER
 from nas3d.stereo.images import write_disparity
 from nas3d.stereo.task import StereoTask
 from nas3d.train.finished import TrainedRun
@@ -54,7 +56,10 @@ TINY_CT = {
     "threads": 1,
     "device": "cpu",
     "report": "no",
+    "space": "compact_ct",
 }
+TINY_FAMILIES = TINY_CT | {"space": "ct_families", "candidates": 1}
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -156,12 +161,50 @@ def write_csv(path, rows, header=("patient", "path", "label")):
     return path
 
 
+def clinic(folder, patients=30, seed=0):
+    """Scans in `folder`/scans, and a sheet without paths that has two findings and identifiers."""
+    rows = []
+    for n in range(patients):
+        path = write_volume(folder / f"scans/{7700000 + n}.nii.gz", [seed, n], n % 2)
+        if n % 5 == 0:
+            image = sitk.ReadImage(path)
+            image[8:12, :, :] = -950
+            sitk.WriteImage(image, path)
+        dark = "" if n in (7, 8) else ("no", "yes")[n % 5 == 0]
+        facts = [f"{20 + 7 * n % 60}", ("Northside", "Southside")[n % 2]]
+        private = [f"Surname{n}", f"1961-02-{n % 28 + 1:02}"]
+        rows.append([f"{7700000 + n}", *private, *facts, "1" * (n % 2), dark])
+    header = ("MRN", "Name", "Born", "Age", "Site", "Bright", "Dark")
+    return write_csv(folder / "clinic.csv", rows, header)
+
+
+@pytest.fixture(scope="session")
+def findings_run(tmp_path_factory, encoder_weights):
+    folder = tmp_path_factory.mktemp("clinic")
+    keys = {"data": folder / "scans", "labels": clinic(folder), "label_column": ["Bright", "Dark"]}
+    keys |= {"space_options": {"weights": encoder_weights}, "pinned": {"family": "slices"}}
+    nas3d.search("ct", folder / "run", **TINY_FAMILIES | keys | {"k_fold": True}, specificity=0.95)
+    return folder / "run"
+
+
 @pytest.fixture(scope="session")
 def phantom_run(tmp_path_factory):
     run = tmp_path_factory.mktemp("runs") / "phantoms"
-    settings = {"steps": 300, "volume": "20x20x28", "phantoms": 200, "candidates": 2, "threads": 1}
-    nas3d.search("ct", run, **settings, report="no")
+    settings = {"steps": 500, "phantoms": 100, "k_fold": False, "threads": 1}
+    nas3d.search("ct", run, **settings, pinned={"family": "local"}, candidates=1, report=False)
     return run
+
+
+@pytest.fixture(scope="session")
+def encoder_weights(tmp_path_factory):
+    """Random ones, in the form of the slice encoder's pretrained file."""
+    import timm
+
+    path = tmp_path_factory.mktemp("weights") / "model.safetensors"
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        save_file(timm.create_model(ENCODER, zero_init_last=False).state_dict(), path)
+    return str(path)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,7 +8,15 @@ import numpy as np
 import openpyxl
 import pytest
 import typer
-from conftest import ROOT, TINY, TINY_CT, labelled_scans, plain_folder, write_csv, write_volume
+from conftest import (
+    ROOT,
+    TINY,
+    TINY_FAMILIES,
+    labelled_scans,
+    plain_folder,
+    write_csv,
+    write_volume,
+)
 from typer.testing import CliRunner
 
 from nas3d.artifacts.config import config_keys
@@ -45,6 +53,7 @@ ONLY_PARSED = (
     "teacher=",
     "CONFIG",
     "xavier.json",
+    "pi.json",
 )
 TINY_PAPERS = {"steps": 5, "batch_size": 2, "crop": "96x192", "shards": 1, "scored_subnets": 2}
 TINY_PAPERS |= {"validation_share": 0}
@@ -93,7 +102,9 @@ def shrunk(name, words):
     if name in ("search", "adapt"):
         keys = TINY | (TINY_PAPERS if words[0] in ("easnet", "fadnetpp") else {})
         keys |= {"space_options": "{variant: t}"} if words[0] == "fadnetpp" else {}
-        return words + [f"{k}={v}" for k, v in (TINY_CT if words[0] == "ct" else keys).items()]
+        return words + [
+            f"{k}={v}" for k, v in (TINY_FAMILIES if words[0] == "ct" else keys).items()
+        ]
     if name in ("extract", "probes") and "runs/ct" not in words:
         words += ["--size=96x160", "--max-disparity=32"]
     return words + (["--latency=60s", "--macs=80M"] if "--latency" in words else [])

@@ -141,6 +141,6 @@ def test_no_import_by_name_hides_from_the_import_contracts():
     for path in (ROOT / "nas3d").rglob("*.py"):
         code = re.sub(r"`[^`]*`", "", path.read_text())
         if path != ROOT / "nas3d/__init__.py":
-            assert not re.search(r"[\"']nas3d\.\w+(?<!lock)[.:\"']", code), path
+            assert not re.search(r"[\"']nas3d\.\w+(?<!lock)(?<!configs)[.:\"']", code), path
         if path.parent.name != "cli":
             assert not re.search(rf"\bnas3d\.({verbs})\(|from nas3d import ({verbs})", code), path

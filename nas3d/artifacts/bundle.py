@@ -77,6 +77,15 @@ class Latency(_Timed, total=False):
     over_budget: bool
 
 
+class Frontier(TypedDict):
+    """In the task's main metric, on the run's validation data."""
+
+    subnets: list[list[float]]
+    """The predicted milliseconds and the error of those that no faster one beats."""
+    predicted_error: float
+    """Of the bundle's own."""
+
+
 class _Described(TypedDict):
     task: str
     nas3d: str
@@ -95,6 +104,7 @@ class Manifest(_Described, total=False):
 
     unused: list[str]
     validated_on: str
+    frontier: Frontier | None
     cpu_only: bool
     checksums: dict[str, str]
 

@@ -36,6 +36,15 @@ def internal(*, default: Any) -> Any:
     return dataclasses.field(default=default, metadata={"internal": True})
 
 
+def file_key() -> Any:
+    """A dataclass field that may name a file. Its path starts where the key was given."""
+    return dataclasses.field(default=None, metadata={"file": True})
+
+
+def file_keys(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind) if "file" in field.metadata]
+
+
 def config_keys(kind: Any) -> list[dataclasses.Field]:
     return [field for field in dataclasses.fields(kind) if "internal" not in field.metadata]
 

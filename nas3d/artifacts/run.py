@@ -33,6 +33,8 @@ FILES = (
     VERDICT,
     COHORT,
     COSTS,
+    "sizes.json",
+    "cache",
     SEARCH,
     BUNDLE,
     REPORT,

@@ -20,7 +20,7 @@ Numbers = Sequence[int]
 # From this input on, an operator's inputs are constants that it takes as plain numbers.
 SETTINGS_FROM = dict.fromkeys(
     ("Clip", "Expand", "Pad", "ReduceSum", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile",
-     "Unsqueeze"),
+     "TopK", "Unsqueeze"),
     1,
 )  # fmt: skip
 _SAME_NAME = (
@@ -172,6 +172,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Split": lambda x, sizes, axis=0: x.split(sizes, axis),
     "Squeeze": lambda x, axes: x.squeeze(axes),
     "Tile": lambda x, repeats: x.repeat(repeats),
+    "TopK": lambda x, k, axis=-1, largest=1, **_: tuple(x.topk(k[0], axis, bool(largest))),
     "Transpose": lambda x, perm: x.permute(perm),
     "Unsqueeze": lambda x, axes: reduce(torch.unsqueeze, sorted(axes), x),
 }

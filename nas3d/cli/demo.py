@@ -26,6 +26,7 @@ from nas3d.stereo.metrics import disparity_errors
 from nas3d.stereo.result_folder import OUTPUTS
 from nas3d.stereo.sgbm import Sgbm
 
+_PHANTOMS = 200
 _UNSEEN_PHANTOM = (1, 0)  # the search makes its phantoms from seed 0
 
 
@@ -53,10 +54,11 @@ def run_demo(out: Path | None, latency: str, ct_minutes: float) -> DemoResult:
 
 
 def _ct(out: Path, minutes: float) -> CtDemo:
-    search = nas3d.search("ct", out / "run", minutes=minutes)
-    scan, lesion = phantom(np.random.default_rng(_UNSEEN_PHANTOM), lesion=True)
+    search = nas3d.search("ct", out / "run", minutes=minutes, phantoms=_PHANTOMS, k_fold=False)
+    scan, lesion = phantom(np.random.default_rng(_UNSEEN_PHANTOM), lesion=True, small=True)
     write_nifti(out / "synthetic.nii.gz", scan.voxels, scan)
-    cam = nas3d.cam(out / "run/bundle", out / "synthetic.nii.gz", out / "cam", target="lesion")
+    found = nas3d.cam(out / "run/bundle", out / "synthetic.nii.gz", out / "cam", target="lesion")
+    cam = cast(CamResult, found)
     hit = bool(cam["peak_voxel"] and lesion[tuple(cam["peak_voxel"][::-1])])
     return {"search": search, "cam": cam, "peak_in_lesion": hit}
 

@@ -3,7 +3,7 @@
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -17,11 +17,15 @@ from nas3d.cli.options import (
     Check,
     From,
     Json,
+    LabelColumn,
+    LabelMap,
     Labels,
     MaxDepth,
     MaxDisparity,
     MinConfidence,
     Overwrite,
+    PathColumn,
+    PatientColumn,
     Positive,
     Rectified,
     Resized,
@@ -32,6 +36,7 @@ from nas3d.cli.options import (
     app,
     option,
     show,
+    spellings,
 )
 from nas3d.errors import Nas3dError, needing_extra
 
@@ -147,7 +152,7 @@ def predict(
     inputs: Annotated[
         list[str],
         typer.Argument(
-            help="CT scans. Or images, folders, videos or cameras (camera:0): "
+            help="CT scans, or folders of them. Or images, folders, videos or cameras (camera:0): "
             "left and right, or one side by side. Or a bag, or a EuRoC folder."
         ),
     ],
@@ -190,7 +195,9 @@ def predict(
     result = model.predict_files(inputs, out, overwrite, **options)
     show(result, as_json, summaries.predict)
     if failed := result["errors"]:
-        raise Nas3dError(f"{len(failed)} of {len(inputs)} scans have no prediction: {failed[0]}")
+        raise Nas3dError(
+            f"{len(failed)} of {result['count']} scans have no prediction: {failed[0]}"
+        )
 
 
 @app.command(epilog="Example: nas3d adapt --data my_pairs minutes=20 --out runs/mine")
@@ -244,6 +251,13 @@ def evaluate(
     data: Annotated[Path, option("Stereo pairs with truth, or labelled scans.")],
     labels: Labels = None,
     positive: Positive = None,
+    patient_column: PatientColumn = None,
+    path_column: PathColumn = None,
+    label_column: LabelColumn = None,
+    label_map: LabelMap = None,
+    lesions: Annotated[Path | None, option("CT: a sheet of lesions, to score the maps.")] = None,
+    out: Annotated[Path | None, option("CT: a folder for predictions and a report.")] = None,
+    overwrite: Overwrite = False,
     submission: Annotated[
         Path | None, option("Stereo: write the files for a benchmark's server here.")
     ] = None,
@@ -257,6 +271,13 @@ def evaluate(
         data,
         labels,
         submission=submission,
+        lesions=lesions,
+        out=out,
+        overwrite=overwrite,
+        patient_column=patient_column,
+        path_column=path_column,
+        label_column=label_column or (),
+        label_map=spellings(label_map),
         positive=positive,
         backend=backend,
         threads=threads,
@@ -286,6 +307,10 @@ def cohort(
     out: Annotated[Path, option("The cohort's folder.")],
     labels: Labels = None,
     positive: Positive = None,
+    patient_column: PatientColumn = None,
+    path_column: PathColumn = None,
+    label_column: LabelColumn = None,
+    label_map: LabelMap = None,
     window: Annotated[tuple[float, float] | None, option("LOW HIGH. Default: fitted.")] = None,
     series: Annotated[
         list[str] | None, option("A word of the DICOM series to use. Repeatable.")
@@ -301,6 +326,10 @@ def cohort(
         window=window,
         positive=positive,
         series=series or (),
+        patient_column=patient_column,
+        path_column=path_column,
+        label_column=label_column or (),
+        label_map=spellings(label_map),
         overwrite=overwrite,
     )
     show(result, as_json, lambda result: ct_summaries.cohort(result, out))
@@ -309,7 +338,7 @@ def cohort(
 @app.command(epilog="Example: nas3d cam run/bundle scan.nii.gz --out maps")
 def cam(
     bundle: BundlePath,
-    scan: Annotated[str, typer.Argument(help="A scan's file or folder.")],
+    scan: Annotated[str, typer.Argument(help="A scan's file or folder, or a folder of scans.")],
     out: Annotated[Path, option("A folder for cam.nii.gz and the pictures.")],
     target: Annotated[str | None, option("Default: the predicted class.", "--class")] = None,
     layer: Annotated[str | None, option("Grad-CAM at this layer; '?' lists them.")] = None,
@@ -322,6 +351,8 @@ def cam(
         bundle, scan, out, target=target, layer=layer, space=space, overwrite=overwrite
     )
     show(result, as_json, ct_summaries.cam)
+    if failed := cast(Any, result).get("errors"):
+        raise Nas3dError(f"{len(failed)} scans have no map: {failed[0]}")
 
 
 def run(words: list[str]) -> None:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from nas3d.artifacts.progress import speaks
+from nas3d.errors import Nas3dError
 
 app = typer.Typer(
     help="Neural architecture search for stereo and 3D vision.",
@@ -19,6 +20,13 @@ app = typer.Typer(
 
 def option(text: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=text, **settings)
+
+
+def spellings(pairs: list[str] | None) -> dict[str, str]:
+    parts = [pair.rpartition("=") for pair in pairs or ()]
+    for old, _, new in (part for part in parts if not part[0]):
+        raise Nas3dError(f"--label-map {old}{new} must be written as OLD=NEW")
+    return {old: new for old, _, new in parts}
 
 
 ResultT = TypeVar("ResultT")
@@ -36,7 +44,15 @@ Backend = Annotated[
     str | None, option("tensorrt, torch, cuda, cpu or openvino. Default: this machine's fastest.")
 ]
 Threads = Annotated[int | None, option("CPU threads. Default: 1, or a bundle's own.")]
-Labels = Annotated[Path | None, option("CT: a CSV or Excel sheet with patient, path and label.")]
+Labels = Annotated[Path | None, option("CT: a CSV or Excel sheet of patients and labels.")]
+PatientColumn = Annotated[str | None, option("CT: the sheet's column of patients.")]
+PathColumn = Annotated[str | None, option("CT: its column of scans' paths, if it has one.")]
+LabelColumn = Annotated[
+    list[str] | None, option("CT: its column of labels. Repeat it for findings.")
+]
+LabelMap = Annotated[
+    list[str] | None, option("CT: OLD=NEW, another spelling of a label. Repeatable.")
+]
 Positive = Annotated[str | None, option("CT: of two classes, the one that sensitivity is about.")]
 Space = Annotated[str | None, option("FILE.py:ClassName: where your own space is.")]
 From = Annotated[Path | None, option("A run. Default: the shipped supernet.", "--from")]

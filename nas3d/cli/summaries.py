@@ -43,8 +43,7 @@ def search(result: SearchResult) -> str:
     )
     if cohort := of_task.get("cohort"):
         lines.insert(0, ct_summaries.cohort(cohort, Path(result["run"], "cohort")))
-    if test := of_task.get("test"):
-        lines.append("Test: " + "\n".join(ct_summaries.classification(test)))
+    lines += ct_summaries.study(of_task)
     return "\n".join(lines)
 
 

@@ -5,26 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from nas3d.metric_names import TITLES
+
 if TYPE_CHECKING:
     from nas3d.artifacts.bundle import Latency, TargetRecord
-
-TITLES = {
-    "epe": "EPE (px)",
-    "bad1": "bad-1 (%)",
-    "bad2": "bad-2 (%)",
-    "d1": "D1 (%)",
-    "trusted": "trusted (%)",
-    "bad2_trusted": "bad-2 if trusted",
-    "thin": "thin found (%)",
-    "depth_error_m": "depth error (m)",
-    "auc": "AUC",
-    "accuracy": "accuracy",
-    "balanced_accuracy": "balanced accuracy",
-    "sensitivity": "sensitivity",
-    "specificity": "specificity",
-    "precision": "precision",
-    "f1": "F1",
-}
 
 
 def main_metrics(metrics: Mapping[str, float]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,8 +27,18 @@ class Calibration:
         return cls(1.0, [0.0] * classes, [1 / classes] * classes)
 
     @classmethod
-    def fit(cls, logits: np.ndarray, labels: np.ndarray, prevalence: np.ndarray) -> Calibration:
-        """To validation cases. Classes trained equally often, so their `prevalence` is put back."""
+    def fit(
+        cls,
+        logits: np.ndarray,
+        labels: np.ndarray,
+        prevalence: np.ndarray,
+        operating_point: Mapping[str, float] | None = None,
+        positive: int = 1,
+    ) -> Calibration:
+        """To validation cases. Classes trained equally often, so their `prevalence` is put back.
+
+        An `operating_point` is the least sensitivity or specificity, for the `positive` class.
+        """
         prior, counts = np.log(prevalence), np.bincount(labels, minlength=len(prevalence))
         if not counts.all():
             return cls(1.0, prior.tolist(), prevalence.tolist())
@@ -42,12 +53,20 @@ class Calibration:
         offsets, thresholds = prior + shifts, prevalence.tolist()
         if len(prior) == 2:
             odds = (scale * logits + offsets) @ (-1, 1)
-            threshold = float(expit(_youden(odds, labels == 1, prior[1] - prior[0])))
+            cut = _youden(odds, labels == 1, prior[1] - prior[0])
+            for name, least in (operating_point or {}).items():
+                kept = positive if name == "sensitivity" else 1 - positive
+                sign = 1 if kept else -1
+                cut = sign * _cut_below(sign * odds, labels == kept, least)
+            threshold = float(expit(np.clip(cut, -30, 30)))
             thresholds = [1 - threshold, threshold]
         return cls(scale, offsets.tolist(), thresholds)
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        return softmax(self.scale * logits.astype(float) + self.offsets, axis=-1)
+        return softmax(self.applied(logits), axis=-1)
+
+    def applied(self, logits: np.ndarray) -> np.ndarray:
+        return self.scale * logits.astype(float) + self.offsets
 
 
 def _youden(scores: np.ndarray, positive: np.ndarray, usual: float) -> float:
@@ -57,3 +76,10 @@ def _youden(scores: np.ndarray, positive: np.ndarray, usual: float) -> float:
     above = expit((scores - cuts[:, None]) / width)
     gain = above[:, positive].mean(1) - above[:, ~positive].mean(1)
     return float(cuts[gain.argmax()]) if gain.max() > 0.05 else usual
+
+
+def _cut_below(scores: np.ndarray, kept: np.ndarray, share: float) -> float:
+    """A cut that this `share` of new cases like the `kept` ones can be expected to pass."""
+    own = np.sort(scores[kept])
+    last = own[max(int((len(own) + 1) * (1 - share) + 1e-9) - 1, 0)]
+    return float(last + scores[scores < last].max(initial=last - 2)) / 2

@@ -13,16 +13,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nas3d.artifacts.config import at_least, between
+from nas3d.artifacts.config import at_least, between, file_key
+from nas3d.ct.cohort.label_sheet import Columns
 from nas3d.ct.cohort.splits import split_of_fold
-from nas3d.ct.cohort.store import Cohort
+from nas3d.ct.cohort.store import UNLABELLED, read_cohort
 from nas3d.errors import Nas3dError
 from nas3d.train.task import Batch
 
+_BATCH_VOXELS = 2**21  # at most, in a batch that is only scored
+
 
 @dataclass(frozen=True, kw_only=True)
-class CtOptions:
-    labels: str | None = None
+class CtOptions(Columns):
+    labels: str | None = file_key()
+    lesions: str | None = file_key()
+    sensitivity: float | None = between(0.01, 1, default=None)
+    specificity: float | None = between(0.01, 1, default=None)
     positive: str | None = None
     series: tuple[str, ...] = ()
     volume: tuple[int, int, int] | None = between(8, 512, default=None)
@@ -33,25 +39,46 @@ class CtOptions:
     phantoms: int = at_least(20, default=400)
     calibration_batches: int = at_least(1, default=16)
 
+    @property
+    def columns(self) -> Columns:
+        return Columns.of(self.patient_column, self.path_column, self.label_column, self.label_map)
+
+    @property
+    def operating_point(self) -> dict[str, float]:
+        given = {"sensitivity": self.sensitivity, "specificity": self.specificity}
+        return {name: least for name, least in given.items() if least}
+
 
 def fold_folder(cohort: Path, fold: int) -> Path:
     """Where a run keeps its cohort as preprocessed without that fold's test scans."""
     return cohort / f"fold-{fold}"
 
 
+def cohort_of_fold(cohort: Path, fold: int) -> Path:
+    """A fold whose preprocessing came out as the first one's has no copy of its own."""
+    return own if (own := fold_folder(cohort, fold)).exists() else cohort
+
+
 class CtData:
-    def __init__(self, folder: Path, options: CtOptions, seed: int, test_fold: int) -> None:
-        own = fold_folder(folder, test_fold)
-        self.folder, self.options, self.seed = own if own.exists() else folder, options, seed
-        self.cohort = Cohort.load(self.folder)
-        self.cohort.verify(self.folder)
+    """Of the cohort in `folder`, and of its `finding` of that number if it has several."""
+
+    def __init__(
+        self, folder: Path, options: CtOptions, seed: int, test_fold: int, finding: int = 0
+    ) -> None:
+        self.folder, self.options, self.seed = folder, options, seed
+        self.cohort = read_cohort(folder).targets()[finding]
         scans = self.cohort.scans
         self.labels = np.array([self.cohort.classes.index(scan["label"]) for scan in scans])
         self.patients = np.unique([scan["patient"] for scan in scans], return_inverse=True)[1]
         self.splits = np.array(
-            [split_of_fold(s["fold"] or 0, test_fold) if test_fold else s["split"] for s in scans]
+            [
+                split_of_fold(s["fold"] or 0, test_fold)
+                if test_fold and s["split"] != UNLABELLED
+                else s["split"]
+                for s in scans
+            ]
         )
-        self.training = np.flatnonzero(self.splits == "train")
+        self.training = self.within("train")
         # Patients go to the two halves in turn, ordered by label, so both hold every class.
         ordered = self.training[np.argsort(self.labels[self.training], kind="stable")]
         second = list(dict.fromkeys(self.patients[ordered].tolist()))[1::2]
@@ -61,16 +88,31 @@ class CtData:
     def training_batch(self, step: int, half: int | None) -> Batch:
         """Every class is drawn equally often."""
         rng = np.random.default_rng([self.seed, 2 if half is None else half, step])
-        pool = self.parts[half]
-        if not len(pool):
-            raise Nas3dError("searching needs at least two training patients")
-        odds = 1 / np.bincount(self.labels[pool])[self.labels[pool]]
-        batch = self._batch(rng.choice(pool, self.options.batch_size, p=odds / odds.sum()))
+        batch = self._batch(self.draw(rng, self.parts[half], self.options.batch_size))
         field = self.cohort.preprocessing.field
         return batch | {"volume": _augmented(rng, batch["volume"], field, self.options.flips)}
 
+    def draw(self, rng: np.random.Generator, scans: np.ndarray, count: int) -> np.ndarray:
+        if not len(scans):
+            raise Nas3dError("searching needs at least two training patients")
+        odds = 1 / np.bincount(self.labels[scans])[self.labels[scans]]
+        return rng.choice(scans, count, p=odds / odds.sum())
+
+    def volume(self, scan: int) -> np.ndarray:
+        return self.cohort.volumes(self.folder, [scan])[0].astype(np.float32)
+
+    def prevalence(self, scans: np.ndarray) -> np.ndarray:
+        """Each class's share of the patients of these `scans`."""
+        labels = np.unique(np.c_[self.patients[scans], self.labels[scans]], axis=0)[:, 1]
+        counts = np.bincount(labels, minlength=len(self.cohort.classes)).clip(0.5)
+        return counts / counts.sum()
+
+    def within(self, *splits: str) -> np.ndarray:
+        return np.flatnonzero(np.isin(self.splits, splits))
+
     def batches(self, split: str) -> Iterator[Batch]:
-        indices, size = np.flatnonzero(self.splits == split), self.options.batch_size
+        indices, size = self.within(split), self.options.batch_size
+        size = max(1, min(size, _BATCH_VOXELS // math.prod(self.cohort.preprocessing.size)))
         return (
             self._batch(indices[start : start + size]) for start in range(0, len(indices), size)
         )

@@ -10,9 +10,18 @@ from typing import TypedDict, cast
 import numpy as np
 
 from nas3d.ct.intervals import Interval, auc_score_interval, clopper_pearson, of_mean, percentiles
+from nas3d.ct.probability_metrics import (
+    UNDEFINED,
+    Estimate,
+    bounded_mean,
+    calibration_slope,
+    pr_auc,
+)
 
-OF_A_POSITIVE_CLASS = ("sensitivity", "specificity", "precision", "f1")
-NAMES = ("auc", "accuracy", "balanced_accuracy", *OF_A_POSITIVE_CLASS)
+OF_A_POSITIVE_CLASS = ("sensitivity", "specificity", "precision", "npv", "f1", "pr_auc")
+OF_ANY_CLASSES = ("auc", "accuracy", "balanced_accuracy", "brier", "calibration_slope")
+NAMES = (*OF_ANY_CLASSES[:3], *OF_A_POSITIVE_CLASS, *OF_ANY_CLASSES[3:])
+FEW_PATIENTS = 10
 _RESAMPLES = 2000
 _BLOCK = 100  # resamples held in memory at once
 
@@ -21,12 +30,17 @@ class ClassMetrics(TypedDict):
     """Each metric also has its interval, as `auc_ci`. An undefined one is None."""
 
     auc: float | None
+    auc_ci: list[float] | None
     accuracy: float | None
     balanced_accuracy: float | None
     sensitivity: float | None
     specificity: float | None
     precision: float | None
+    npv: float | None
     f1: float | None
+    pr_auc: float | None
+    brier: float | None
+    calibration_slope: float | None
     recall: dict[str, float | None]
     recall_ci: dict[str, list[float] | None]
     classes: list[str]
@@ -36,6 +50,8 @@ class ClassMetrics(TypedDict):
     """Why some metrics are."""
     n: int
     patients: int
+    too_few: bool
+    """Whether a class has under `FEW_PATIENTS`."""
 
 
 class Fold(TypedDict):
@@ -105,17 +121,17 @@ class Cases:
     def _patients_among(self, cases: np.ndarray) -> int:
         return len(set(self.patients[cases].tolist()))
 
-    def share(self, hits: np.ndarray, among: np.ndarray) -> tuple[float, Interval]:
+    def share(self, hits: np.ndarray, among: np.ndarray) -> Estimate:
         """NaN if there is no such case."""
         if not among.any():
-            return np.nan, (np.nan, np.nan)
+            return UNDEFINED
         share = float(hits[among].mean())
         return share, clopper_pearson(share, self._patients_among(among))
 
-    def recall(self, index: int) -> tuple[float, Interval]:
+    def recall(self, index: int) -> Estimate:
         return self.share(self.called == index, self.labels == index)
 
-    def estimates(self, positive: int | None = 1) -> dict[str, tuple[float, Interval]]:
+    def estimates(self, positive: int | None = 1) -> dict[str, Estimate]:
         """Each metric and its interval. Over two classes are averaged, each against the rest."""
         classes = (
             self._classes if len(self._classes) > 2 else [] if positive is None else [positive]
@@ -126,6 +142,7 @@ class Cases:
             parts["sensitivity"].append(self.share(said, truth))
             parts["specificity"].append(self.share(~said, ~truth))
             parts["precision"].append(self.share(truth, said))
+            parts["npv"].append(self.share(~truth, ~said))
             overlap, (low, high) = self.share(truth & said, truth | said)  # F1 rises with it
             f1, low, high = (2 * x / (1 + x) for x in (overlap, low, high))
             parts["f1"].append((f1, (low, high)))
@@ -133,14 +150,35 @@ class Cases:
         for index, auc in zip(self._classes[-len(aucs) :], aucs, strict=True):
             counts = (self._patients_among(x) for x in (self.labels == index, self.labels != index))
             parts["auc"].append((auc, auc_score_interval(auc, *counts) if auc >= 0 else (auc, auc)))
-        estimates = {}
-        for name, own in parts.items():
-            values, intervals = zip(*own, strict=True)
-            estimates[name] = float(np.mean(values)), of_mean(values, intervals)
+        return {name: _mean(own) for name, own in parts.items()}
+
+    def probability_estimates(self, positive: int | None) -> dict[str, Estimate]:
+        """As `estimates`, for the metrics of the probabilities themselves."""
+        count = len(self._classes)
+        classes = self._classes if count > 2 else [1 if positive is None else positive]
+        each = [(self.labels == c, self.probabilities[:, c]) for c in classes]
+        errors = np.square(self.probabilities - np.eye(count)[self.labels]).sum(1) / 2
+        brier, (low, high) = bounded_mean(errors, self.patients)
+        times = 1 if count == 2 else 2
+        estimates = {
+            "brier": (times * brier, (times * low, times * high)),
+            "calibration_slope": _mean([calibration_slope(*own) for own in each]),
+        }
+        if count > 2 or positive is not None:
+            estimates["pr_auc"] = _mean([pr_auc(t, p, self._patients_among(t)) for t, p in each])
         return estimates
+
+    def fewest_patients(self) -> int:
+        """Of any class."""
+        return min(self._patients_among(self.labels == c) for c in self._classes)
 
     def point(self, positive: int | None = 1) -> dict[str, float]:
         return {name: value for name, (value, _) in self.estimates(positive).items()}
+
+
+def _mean(estimates: Sequence[Estimate]) -> Estimate:
+    values, intervals = zip(*estimates, strict=True)
+    return float(np.mean(values)), of_mean(values, intervals)
 
 
 def _auc(scores: np.ndarray, positive: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -156,7 +194,8 @@ def _auc(scores: np.ndarray, positive: np.ndarray, weights: np.ndarray) -> np.nd
 
 
 def class_metrics(cases: Cases, classes: Sequence[str], positive: str | None) -> ClassMetrics:
-    estimates = cases.estimates(None if positive is None else classes.index(positive))
+    index = None if positive is None else classes.index(positive)
+    estimates = cases.estimates(index) | cases.probability_estimates(index)
     auc, ends = estimates["auc"]
     if resampled := percentiles(cases.resampled_auc()):  # which allows for uneven spreads
         estimates["auc"] = auc, (min(ends[0], resampled[0]), max(ends[1], resampled[1]))
@@ -172,6 +211,8 @@ def class_metrics(cases: Cases, classes: Sequence[str], positive: str | None) ->
         for name, count in zip(classes, counts, strict=True)
         if not count and None in metrics.values()
     ]
+    if metrics["calibration_slope"] is None and metrics["auc"] is not None:
+        undefined.append("the classes do not overlap, so any steep calibration slope fits")
     if len(classes) == 2 and positive is None:
         undefined.append("no class is known to be the positive one: name it with `positive`")
     metrics |= {
@@ -183,12 +224,15 @@ def class_metrics(cases: Cases, classes: Sequence[str], positive: str | None) ->
         "undefined": undefined,
         "n": len(cases.labels),
         "patients": int(cases.patients.max()) + 1,
+        "too_few": cases.fewest_patients() < FEW_PATIENTS,
     }
     return cast(ClassMetrics, metrics)
 
 
 def _rounded(value: float, ends: Interval) -> tuple[float | None, list[float] | None]:
-    return (round(value, 4), [round(end, 4) for end in ends]) if value >= 0 else (None, None)
+    if np.isnan(value):
+        return None, None
+    return round(float(value), 4), [round(float(end), 4) for end in ends]
 
 
 def auc_difference(ours: Cases, theirs: Cases) -> tuple[float, Interval | None]:

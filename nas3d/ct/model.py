@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -12,12 +12,13 @@ import numpy as np
 
 from nas3d.artifacts.bundle import Bundle
 from nas3d.artifacts.files import check_file
+from nas3d.artifacts.progress import progress
 from nas3d.backends.model import Model, Predicted
-from nas3d.ct.calibration import Calibration
-from nas3d.ct.cam.geometry import Geometry
-from nas3d.ct.cohort.labels import positive_class
+from nas3d.ct.cohort.labels import NO_FINDING
+from nas3d.ct.heads import Head
 from nas3d.ct.likeness import ranges_from_field, require_likeness, traits_of
 from nas3d.ct.preprocessing import Preprocessing, Survey, check_kind
+from nas3d.ct.scans.discovery import each_scan
 from nas3d.ct.scans.files import read_scan, scan_files
 from nas3d.ct.scans.scan import Scan
 from nas3d.ct.sheets import write_sheet
@@ -26,20 +27,31 @@ from nas3d.errors import Nas3dError
 if TYPE_CHECKING:
     from nas3d.ct.evaluation import ScansResult
 
+_FEW = 8  # scans, which need no progress bar
 log = logging.getLogger("nas3d")
 
 
 @dataclass(frozen=True, eq=False)
 class Diagnosis:
     prediction: str
+    """A class; or, of several findings, those found, joined by semicolons."""
     probabilities: dict[str, float]
-    """At the prevalence of the model's cohort."""
+    """Of each class or finding, at the prevalence of the model's cohort."""
     scan: Scan
     survey: Survey
     volume: np.ndarray
     """The network's input, (1, 1, D, H, W)."""
     maps: np.ndarray
-    """Each class's evidence, (classes, d, h, w)."""
+    """Each class's evidence, (classes, d, h, w). Of several findings, the first's two."""
+    outputs: dict[str, np.ndarray]
+    """The graph's."""
+
+    def of(self, head: Head) -> np.ndarray:
+        """The probabilities of its classes."""
+        return head.calibration.probabilities(self.outputs[head.logits][0])
+
+    def says(self, head: Head) -> str:
+        return head.classes[np.argmax(head.margins(self.of(head)))]
 
 
 class PredictedScans(Predicted):
@@ -65,15 +77,8 @@ class CtModel(Model):
         self.classes: list[str] = stored["classes"]
         self.synthetic: bool = stored["synthetic"]
         self.mirrored: bool = stored["mirrored"]
-        if "calibration" in stored:
-            self.positive: str | None = stored["positive"]
-            self.calibration = Calibration(**stored["calibration"])
-            self.geometry = Geometry(**stored["map_geometry"])
-        else:  # format 1
-            self.positive = positive_class(self.classes)
-            self.calibration = Calibration.neutral(len(self.classes))
-            cells, centred = bundle.check()["cam"].shape[2:], stored["centred_maps"]
-            self.geometry = Geometry.of_halvings(self.size, cells, centred, self.mirrored)
+        self.heads = Head.all_of(bundle)
+        self.has_findings = "findings" in stored
         self._ranges = stored.get("traits", {})
         if not self._ranges:
             self._ranges = {} if self.synthetic else ranges_from_field(self.preprocessing)
@@ -83,10 +88,23 @@ class CtModel(Model):
         scan, survey, volume = network_input(self.preprocessing, source)
         require_likeness(traits_of(scan, survey), self._ranges, source)
         outputs = self.runner({"volume": volume})
-        probabilities = self.calibration.probabilities(outputs["logits"][0])
-        prediction = self.classes[np.argmax(probabilities / self.calibration.thresholds)]
-        by_class = dict(zip(self.classes, probabilities.tolist(), strict=True))
-        return Diagnosis(prediction, by_class, scan, survey, volume, outputs["cam"][0])
+        found = Diagnosis("", {}, scan, survey, volume, outputs["cam"][0], outputs)
+        places = {name: self.place_of(name) for name in self.classes}
+        probabilities = {name: float(found.of(head)[n]) for name, (head, n) in places.items()}
+        said = [name for name in map(found.says, self.heads) if name in self.classes]
+        return replace(found, prediction="; ".join(said) or NO_FINDING, probabilities=probabilities)
+
+    def place_of(self, name: str) -> tuple[Head, int]:
+        """The head that speaks of a class or finding, and its number among that head's classes."""
+        if name not in self.classes:
+            raise Nas3dError(f"unknown class '{name}'; the classes are {', '.join(self.classes)}")
+        head = self.heads[self.classes.index(name) if self.has_findings else 0]
+        return head, head.classes.index(name)
+
+    def likeliest(self, found: Diagnosis) -> str:
+        """The class or finding that most exceeds its threshold."""
+        places = map(self.place_of, self.classes)
+        return self.classes[np.argmax([head.margins(found.of(head))[n] for head, n in places])]
 
     def predict_files(
         self,
@@ -97,10 +115,15 @@ class CtModel(Model):
     ) -> PredictedScans:
         """Write a CSV row for each scan, in order. If any is unusable, its `error` says why."""
         self.refuse(options)
-        files = (file for source in sources for file in (Path(source), *scan_files(source)))
+        files = [file for source in sources for file in (Path(source), *scan_files(source))]
+        sources = [scan for source in sources for scan in each_scan(source)]
         check_file(Path(out), overwrite, [self.bundle.folder, *files], b"scan,prediction,")
         rows, errors = [], []
-        for source in sources:
+        for source in (
+            progress("scoring scans", len(sources), items=sources)
+            if len(sources) > _FEW
+            else sources
+        ):
             row: dict[str, object] = {"scan": str(source), "prediction": ""}
             row |= {f"p_{name}": "" for name in self.classes}
             try:
@@ -119,14 +142,9 @@ class CtModel(Model):
             out=str(out), count=len(rows), errors=errors, rows=rows, ran_on=ran_on
         )
 
-    def evaluate(
-        self,
-        data: Path,
-        labels: str | Path | None = None,
-        positive: str | None = None,
-        **options: Any,
-    ) -> ScansResult:
-        from nas3d.ct.evaluation import evaluate_scans  # scikit-learn is slow to import
+    def evaluate(self, data: Path, **options: Any) -> ScansResult:
+        from nas3d.ct.evaluation import Request, evaluate_scans  # scikit-learn is slow to import
 
+        own = {field.name: options.pop(field.name, None) for field in fields(Request)}
         self.refuse(options)
-        return evaluate_scans(self, data, Path(labels) if labels else None, positive)
+        return evaluate_scans(self, data, Request(**own))

@@ -26,8 +26,10 @@ def task() -> type[Task]:
 
 def exporter() -> Callable[..., Exporter]:
     from nas3d.ct.exporter import CtExporter
+    from nas3d.ct.families.exporter import FamiliesExporter
+    from nas3d.ct.families.task import FamiliesTask
 
-    return CtExporter
+    return lambda task: (FamiliesExporter if isinstance(task, FamiliesTask) else CtExporter)(task)
 
 
 def model() -> type[Model]:
@@ -38,6 +40,6 @@ def model() -> type[Model]:
 
 
 def report(bundle: Path, task: Task | None, rivals: Sequence[Path]) -> list[Section]:
-    from nas3d.ct.report import sections
+    from nas3d.ct.reports.run import sections
 
     return sections(bundle, task, rivals)

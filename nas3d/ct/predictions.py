@@ -3,56 +3,84 @@
 from __future__ import annotations
 
 import csv
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from nas3d.artifacts.files import checksum, read_json
 from nas3d.artifacts.run import COHORT, PREDICTIONS, RESULT
 from nas3d.ct.cohort.store import Cohort
-from nas3d.ct.metrics import Cases
+from nas3d.ct.metrics import class_metrics, fold_summary
+from nas3d.ct.scored import Scored
 from nas3d.ct.sheets import write_sheet
 from nas3d.errors import Nas3dError
 
 
-def write_predictions(
-    run: Path, cohort: Cohort, scans: np.ndarray, probabilities: np.ndarray, thresholds: np.ndarray
-) -> str:
-    """A row for each of the cohort's `scans`. Returns the file's checksum."""
+class FoldTest(NamedTuple):
+    scans: np.ndarray
+    probabilities: np.ndarray
+    thresholds: list[float]
+
+
+def finding_folder(run: Path, cohort: Cohort, finding: int) -> Path:
+    return run / f"finding-{finding + 1}" if cohort.findings else run
+
+
+def record_test(folder: Path, cohort: Cohort, folds: Sequence[FoldTest]) -> Mapping[str, object]:
+    """Write the predictions for a cohort with one label to `folder`, and return their metrics."""
+    scans = np.concatenate([fold.scans for fold in folds])
+    probabilities = np.concatenate([fold.probabilities for fold in folds])
+    numbers = np.repeat(range(len(folds)), [len(fold.scans) for fold in folds])
+    thresholds = [fold.thresholds for fold in folds]
+    scored = Scored.of_cohort(cohort, scans, probabilities, np.array(thresholds)[numbers])
     rows = []
-    for index, own, limits in zip(scans, probabilities, thresholds, strict=True):
+    for index, own, limits in zip(scans, probabilities, scored.thresholds, strict=True):
         scan = cohort.scans[index]
         row = {"source": scan["source"], "patient": scan["patient"], "label": scan["label"]}
         rows.append(
             {**row, "fold": scan["fold"], "prediction": cohort.classes[np.argmax(own / limits)]}
             | {f"p_{name}": round(float(p), 9) for name, p in zip(cohort.classes, own, strict=True)}
         )
-    write_sheet(run / PREDICTIONS, rows)
-    return checksum(run / PREDICTIONS)
+    write_sheet(folder / PREDICTIONS, rows)
+    each = [
+        class_metrics(scored.among(numbers == number), cohort.classes, cohort.positive)
+        for number in np.unique(numbers)
+        if len(folds) > 1
+    ]
+    return {
+        **scored.metrics(),
+        **(fold_summary(each) if each else {}),
+        "thresholds": thresholds,
+        "predictions_checksum": checksum(folder / PREDICTIONS),
+    }
 
 
-def tested_cases(run: Path) -> tuple[list[str], Cases]:
-    """The tested scans' content hashes, sorted, and their cases. Runs on one cohort pair up."""
-    cohort, path = Cohort.load(run / COHORT), run / PREDICTIONS
-    test = read_json(run / RESULT, {"test": dict}, sealed=True)["test"]
-    damaged = Nas3dError(f"{path} is damaged or was edited: restore it")
-    tested = [s for s in cohort.scans if "folds" in test or s["split"] == "test"]
-    tested.sort(key=lambda scan: (scan["fold"] or 0) * ("folds" in test))  # as they were written
+def tested(run: Path, finding: int = 0) -> tuple[list[str], Scored]:
+    """The tested scans' content hashes, sorted, and those scans. Runs on one cohort pair up."""
+    whole, result = Cohort.load(run / COHORT), read_json(run / RESULT, {}, sealed=True)
+    cohort, path = whole.targets()[finding], finding_folder(run, whole, finding) / PREDICTIONS
+    if whole.findings:
+        result = result["findings"][cohort.positive]
+    if (test := result.get("test")) is None:
+        raise Nas3dError(f"{run} has no test scans")
+    damaged, rows = Nas3dError(f"{path} is damaged or was edited: restore it"), cohort.scans
+    splits = ("train", "val", "test") if "folds" in test else ("test",)
+    scans = [index for index, row in enumerate(rows) if row["split"] in splits]
+    scans.sort(key=lambda index: (rows[index]["fold"] or 0) * ("folds" in test))  # as written
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            rows = [row[-len(cohort.classes) :] for row in list(csv.reader(file))[1:]]
-        probabilities = np.array(rows, float).reshape(len(tested), len(cohort.classes))
+            cells = [row[-len(cohort.classes) :] for row in list(csv.reader(file))[1:]]
+        probabilities = np.array(cells, float).reshape(len(scans), len(cohort.classes))
     except (ValueError, csv.Error) as error:
         raise damaged from error
-    whole = np.allclose(probabilities.sum(1), 1, atol=1e-4)  # all that format 1 can be held to
-    if not whole or test.get("predictions_checksum") not in (None, checksum(path)):
+    sums = np.allclose(probabilities.sum(1), 1, atol=1e-4)  # all that format 1 can be held to
+    if not sums or test.get("predictions_checksum") not in (None, checksum(path)):
         raise damaged
-    order = np.argsort([scan["hash"] for scan in tested])
-    scans, limits = [tested[index] for index in order], test.get("thresholds")
-    cases = Cases.of_scans(
-        [cohort.classes.index(scan["label"]) for scan in scans],
-        probabilities[order],
-        [scan["patient"] for scan in scans],
-        np.array([limits[scan["fold"] or 0] for scan in scans]) if limits else 1,
-    )
-    return [scan["hash"] for scan in scans], cases
+    order = np.argsort([rows[index]["hash"] for index in scans])
+    ordered, thresholds = np.array(scans)[order], np.ones_like(probabilities)
+    if limits := test.get("thresholds"):
+        thresholds = np.array([limits[rows[index]["fold"] or 0] for index in ordered])
+    scored = Scored.of_cohort(cohort, ordered, probabilities[order], thresholds)
+    return [rows[index]["hash"] for index in ordered], scored

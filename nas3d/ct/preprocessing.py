@@ -76,12 +76,20 @@ class Preprocessing:
 
     @classmethod
     def fit(cls, surveys: Sequence[Survey], window: Sequence[float] | None = None) -> Preprocessing:
-        spacing = np.median([survey.spacing for survey in surveys], axis=0)
+        """Large fields and windows are rounded, so that a cohort's folds mostly agree on them."""
+        spacings = np.array([survey.spacing for survey in surveys])
+        spacing = np.median(spacings, axis=0)
+        usual = np.isclose(spacings, spacing).mean(0) > 0.5
+        spacing = np.where(usual, spacing, _rounded(spacing, 4, np.floor))
         sides = [np.subtract(survey.stop, survey.start) * survey.spacing for survey in surveys]
-        field = _multiples(np.percentile(sides, 97, axis=0) / spacing, math.ceil) * spacing
+        counts = _rounded(np.percentile(sides, 97, axis=0) / spacing - 1e-6, 8, np.ceil)
+        field = _multiples(counts, math.ceil) * spacing
         grid = grid_for(field, spacing, _CACHED_VOXELS)
         lows, highs = np.array([survey.window for survey in surveys]).T
         low, high = window or (np.percentile(lows, 10), np.percentile(highs, 90))
+        if not window and high > low:
+            step = 2 ** np.floor(np.log2((high - low) / 4))
+            low, high = max(step * np.floor(low / step), AIR_HU), step * np.ceil(high / step)
         if high <= low:
             raise Nas3dError(f"the window must run from low to high, not {low:g} to {high:g}")
         kind = commonest_kind(surveys)
@@ -92,6 +100,15 @@ class Preprocessing:
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Preprocessing:
         return cls(**{name: stored[name] for name in cls.__dataclass_fields__ if name in stored})
+
+    @property
+    def voxel(self) -> list[float]:
+        """The sides of the network's voxels, in the field's unit."""
+        return np.divide(self.field, self.size).tolist()
+
+    @property
+    def unit(self) -> str:
+        return "voxels" if self.kind.endswith(_UNSIZED) else "mm"
 
     def box(self, survey: Survey) -> tuple[np.ndarray, np.ndarray]:
         """The field's corner and sides in the scan's upright voxels, 0 being the first's edge."""
@@ -141,6 +158,12 @@ def grid_for(field: Sequence[float] | np.ndarray, finest: np.ndarray, voxels: fl
     while np.prod(counts := np.divide(field, np.maximum(finest, edge))) > voxels:
         edge *= 1.01
     return _multiples(counts, round).tolist()
+
+
+def _rounded(values: np.ndarray, steps: int, rounding: Any) -> np.ndarray:
+    """To one of so many `steps` between each power of two and the next."""
+    step = 2 ** np.floor(np.log2(values)) / steps
+    return step * rounding(values / step)
 
 
 def _multiples(counts: np.ndarray, rounding: Any) -> np.ndarray:

@@ -142,7 +142,7 @@ class Elsewhere(Device):
     def time(self, exported: Exported) -> Timing:
         operators = {node.op_type for node in onnx.load_from_string(exported.onnx).graph.node}
         backend_named(self.target.backend).require_operators(operators, self.conditions["versions"])
-        return self.latency.timing(self.subnets.cost(exported.arch))
+        return self.latency.timing(exported.cost)
 
 
 def _fitted(subnets: Subnets, profile: Profile) -> LatencyModel:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from torch import Tensor, nn
 
@@ -24,8 +24,10 @@ Size = str | Sequence[int] | None
 class Exporter(ABC, Generic[TaskT]):
     task: TaskT
 
-    outputs: ClassVar[tuple[str, ...]]
-    """The names of the graph's outputs."""
+    @property
+    @abstractmethod
+    def outputs(self) -> Sequence[str]:
+        """The names of the graph's outputs."""
 
     @abstractmethod
     def shape(self, size: Size = None, max_disparity: int | None = None) -> Shape:

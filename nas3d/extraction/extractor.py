@@ -11,7 +11,7 @@ from typing import cast
 
 from nas3d import __version__
 from nas3d.artifacts import bundle
-from nas3d.artifacts.bundle import Latency, Manifest
+from nas3d.artifacts.bundle import Frontier, Latency, Manifest
 from nas3d.artifacts.files import array_bytes, check_free, locked, read_json
 from nas3d.artifacts.profile import Profile
 from nas3d.artifacts.run import BUNDLE, Record, read_scores
@@ -24,14 +24,16 @@ from nas3d.extraction.accuracy import AccuracyModel
 from nas3d.extraction.budget import Amount, Budget
 from nas3d.extraction.devices import Device, Elsewhere, ThisMachine
 from nas3d.extraction.exporter import Size, exporter_of
+from nas3d.extraction.frontier import frontier
 from nas3d.extraction.rivals import best_of
-from nas3d.extraction.selection import Candidate, excess, require_fit, select, timed
+from nas3d.extraction.selection import Candidate, OverBudget, excess, require_fit, select, timed
 from nas3d.extraction.subnets import Subnets
 from nas3d.extraction.tuners import searcher_named
 from nas3d.products import SHIPPED_RUN
 from nas3d.space import Arch, Space
 from nas3d.train.elastic import ELASTIC
 from nas3d.train.finished import TrainedRun
+from nas3d.train.recipe import Recipe
 
 log = logging.getLogger("nas3d")
 
@@ -118,6 +120,8 @@ def extract(
     wanted = None if arch is None else _named_arch(trained.space, arch)
 
     def choose(device: Device) -> Candidate:
+        if isinstance(task, Recipe):
+            return _first_that_fits(trained, task, device, budget, wanted)
         if wanted is not None:
             require_fit(device, chosen := timed(device, wanted), budget, "this architecture")
             if elastic:
@@ -128,7 +132,27 @@ def extract(
         return select(device, error, budget, seed, search)
 
     device, chosen = best_of(device, rivals, choose, can_grow=elastic and wanted is None)
-    return write_subnet(Path(out), device, chosen, trained.record, budget, overwrite)
+    profiled = profile is not None or (wanted is None and math.isfinite(budget.latency_ms))
+    among = frontier(device, read_scores(trained.folder), chosen, profiled) if elastic else None
+    return write_subnet(Path(out), device, chosen, trained.record, budget, overwrite, among)
+
+
+def _first_that_fits(
+    trained: TrainedRun, task: Recipe, device: Device, budget: Budget, wanted: Arch | None
+) -> Candidate:
+    """Of a recipe's networks, or of those whose main architecture is the `wanted` one."""
+    active, refusals = trained.space.active, []
+    for arch, network in task.networks(trained.config):
+        if wanted is None or active(arch) == active(wanted):
+            candidate = timed(device, arch, network)
+            if not (reason := excess(device, candidate, budget, "the run's fastest network")):
+                return candidate
+            refusals.append((candidate.timing.p95_ms, reason))
+    if not refusals:
+        raise Nas3dError(
+            f"{trained.folder} has not trained that architecture: search with `pinned`"
+        )
+    raise OverBudget(min(refusals)[1])
 
 
 def _retrained(
@@ -191,11 +215,17 @@ def _named_arch(space: Space, arch: str | Path | Arch) -> Arch:
 
 
 def write_subnet(
-    out: Path, device: Device, chosen: Candidate, record: Record, budget: Budget, overwrite: bool
+    out: Path,
+    device: Device,
+    chosen: Candidate,
+    record: Record,
+    budget: Budget,
+    overwrite: bool,
+    among: Frontier | None = None,
 ) -> Manifest:
     """Check `chosen` against PyTorch, validate it, and write its bundle. Returns the manifest."""
     subnets, (exported, timing) = device.subnets, chosen
-    task, cost = subnets.task, subnets.cost(exported.arch)
+    task, cost = subnets.task, exported.cost
     expected, tolerances = subnets.checked(exported, device.target if timing.runs else None)
     latency = {
         "budget_ms": budget.latency_ms if math.isfinite(budget.latency_ms) else None,
@@ -214,6 +244,7 @@ def write_subnet(
         macs=int(cost["macs"]),
         params=int(cost["params"]),
         validation={name: round(x, 4) for name, x in subnets.validate(exported).items()},
+        frontier=among,
         tolerances=tolerances,
         cpu_only=subnets.cpu_only,
         latency=cast(Latency, latency),

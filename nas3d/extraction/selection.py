@@ -46,7 +46,7 @@ def require_fit(device: Device, candidate: Candidate, budget: Budget, name: str)
 
 def excess(device: Device, candidate: Candidate, budget: Budget, name: str) -> str | None:
     """Why the subnet is over the budget, if it is."""
-    cost, timing = device.subnets.cost(candidate.exported.arch), candidate.timing
+    cost, timing = candidate.exported.cost, candidate.timing
     if timing.p95_ms > budget.latency_ms:
         size, target = device.subnets.shape["size"], device.target
         smaller = "--size or --max-disparity" if len(size) == 2 else "the search's volume"

@@ -38,6 +38,7 @@ class Exported:
     arch: Arch
     network: nn.Module
     onnx: bytes
+    cost: dict[str, float]
 
 
 class Subnets:
@@ -83,15 +84,18 @@ class Subnets:
         """`params`, `macs` and the other kinds of work."""
         if (key := tuple(arch[name] for name in self.space.choices)) not in self._costs:
             with torch.no_grad():
-                graph = self.exporter.graph(self.space.bind(arch), self.shape)
-            work = self._counter.count(graph, self.inputs.values())
-            self._costs[key] = work | {"params": sum(p.numel() for p in graph.parameters())}
+                self._costs[key] = self._count(self.space.bind(arch))
         return self._costs[key]
+
+    def _count(self, network: nn.Module) -> dict[str, float]:
+        graph = self.exporter.graph(network, self.shape)
+        work = self._counter.count(graph, self.inputs.values())
+        return work | {"params": sum(p.numel() for p in graph.parameters())}
 
     def export(self, arch: Arch, network: nn.Module | None = None) -> Exported:
         """`network`, or else the supernet's `arch`, calibrated."""
         network = self.task.subnet(self.space, arch) if network is None else network
-        return Exported(arch, network, self._graph(network, self._examples))
+        return Exported(arch, network, self._graph(network, self._examples), self._count(network))
 
     def probe(self, arch: Arch) -> bytes:
         """A graph that is only good for timing: it is hardly calibrated."""

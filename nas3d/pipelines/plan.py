@@ -18,7 +18,8 @@ from nas3d.train.config import Config, fresh_space
 from nas3d.train.device import pick_precision
 from nas3d.train.elastic import ELASTIC
 from nas3d.train.gumbel import Gumbel
-from nas3d.train.schedule import Moment, Phase
+from nas3d.train.recipe import Recipe
+from nas3d.train.schedule import Phase
 from nas3d.train.strategy import Strategy
 from nas3d.train.task import Task
 from nas3d.train.trainer import STEPS_PER_VALIDATION, Trainer
@@ -85,6 +86,8 @@ def count_steps(
             (config.epochs or 0) * task.epoch_steps() / plan["shards"]
         )
         return plan | {"steps": steps, "scored_subnets": scored_subnets(steps / 20)}
+    if isinstance(task, Recipe):
+        return plan
     step_s, score_s = _rehearse(config, task, device, plan | {"shards": 1}, teacher)
     step_s *= math.ceil(plan["shards"] / ranks)
     left_s = _MARGIN * 60 * config.minutes - (time.monotonic() - started)
@@ -136,20 +139,9 @@ def _rehearse(
             parts.append((Gumbel(space, task, config, {}), SEARCH_STEPS))
     seconds = min(1.5 * (config.minutes or 0), 20) / len(parts)
     step_s = sum(
-        share * _time_steps(Trainer(strategy, config, device, plan), seconds)
+        share * Trainer(strategy, config, device, plan).time_steps(seconds)
         for strategy, share in parts
     )
     start = time.monotonic()
     task.validate(task.subnet(space, typical))
     return step_s, time.monotonic() - start
-
-
-def _time_steps(trainer: Trainer, seconds: float) -> float:
-    ends = [time.monotonic()]
-    for shards in trainer.batches(500):
-        trainer.step(shards, Moment(done=1.0, rate=0.0))
-        ends.append(time.monotonic())
-        if len(ends) > 3 and ends[-1] - ends[1] > seconds:
-            break
-    settled = ends[max(1, len(ends) // 4) :]  # the first steps also set up kernels
-    return (settled[-1] - settled[0]) / (len(settled) - 1)

@@ -45,6 +45,7 @@ class NetworkResult(_Run):
     macs: int
     latency: Latency
     validation: Metrics
+    validated_on: str
 
 
 SearchResult = SupernetResult | ContinuedResult | NetworkResult

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from nas3d.artifacts.bundle import Manifest
 from nas3d.artifacts.files import read_json, write_json
@@ -18,11 +20,14 @@ from nas3d.extraction.devices import ThisMachine
 from nas3d.extraction.extractor import write_subnet
 from nas3d.extraction.selection import timed
 from nas3d.extraction.subnets import Subnets
+from nas3d.space import Arch
 from nas3d.train.candidates import Phases
 from nas3d.train.config import Config, fresh_space
 from nas3d.train.ranks import Ranks
+from nas3d.train.recipe import Recipe
 from nas3d.train.task import Task
 
+_FINISHING_SECONDS = 25  # for the bundle and the report
 log = logging.getLogger("nas3d")
 
 
@@ -33,9 +38,7 @@ def search_and_retrain(
 
     Each fold searches anew, so its test data chooses nothing. The first gives the bundle.
     """
-    space = fresh_space(config, task)
-    subnets = Subnets(task, space)
-    machine = ThisMachine(subnets, local_target(CPU if device.type == "cpu" else None))
+    machine = _machine(config, task, device)
 
     def costs() -> dict[str, list[float]]:
         if not (run / COSTS).exists():  # kept, as a measured cost would differ after resuming
@@ -51,23 +54,48 @@ def search_and_retrain(
         winners.append((arch, phases.retrain(fresh_space(config, fold), arch)))
 
     def finish() -> dict[str, object]:
-        def bundle(on: ThisMachine) -> Manifest:
-            return write_subnet(run / BUNDLE, on, timed(on, *winners[0]), record, Budget(), True)
-
-        try:
-            manifest = bundle(machine)
-        except Nas3dError as error:  # the training is done, and must not be lost to one backend
-            if machine.target == local_target(CPU):
-                raise
-            log.warning("%s. The bundle is checked and timed on the CPU instead", error)
-            manifest = bundle(ThisMachine(subnets, local_target(CPU)))
-        return {
-            "arch": space.active(winners[0][0]),
-            "params": manifest["params"],
-            "macs": manifest["macs"],
-            "latency": manifest["latency"],
-            "validation": manifest["validation"],
-            **task.test([network.to(device) for _, network in winners]),
-        }
+        bundled = _write_bundle(run, record, machine, *winners[0])
+        return bundled | {**task.test([network.to(device) for _, network in winners])}
 
     return finish
+
+
+def follow_recipe(
+    run: Path, record: Record, config: Config, task: Recipe, device: torch.device, started: float
+) -> dict[str, object]:
+    """A task's own search, and then the bundle. `minutes` count from `started`."""
+    seconds = 60 * (config.minutes or math.inf)
+    seconds = max(seconds / 2, 0.98 * seconds - _FINISHING_SECONDS)
+    found = task.search(config, record.plan, started + seconds)
+    machine = _machine(config, task, device)
+    return _write_bundle(run, record, machine, *next(task.networks(config))) | {**found}
+
+
+def _machine(config: Config, task: Task, device: torch.device) -> ThisMachine:
+    target = local_target(CPU if device.type == "cpu" else None)
+    return ThisMachine(Subnets(task, fresh_space(config, task)), target)
+
+
+def _write_bundle(
+    run: Path, record: Record, machine: ThisMachine, arch: Arch, network: nn.Module
+) -> dict[str, object]:
+    """Returns what the run's result says of it."""
+
+    def bundle(on: ThisMachine) -> Manifest:
+        return write_subnet(run / BUNDLE, on, timed(on, arch, network), record, Budget(), True)
+
+    try:
+        manifest = bundle(machine)
+    except Nas3dError as error:  # the training is done, and must not be lost to one backend
+        if machine.target == local_target(CPU):
+            raise
+        log.warning("%s. The bundle is checked and timed on the CPU instead", error)
+        manifest = bundle(ThisMachine(machine.subnets, local_target(CPU)))
+    return {
+        "arch": machine.subnets.space.active(arch),
+        "params": manifest["params"],
+        "macs": manifest["macs"],
+        "latency": manifest["latency"],
+        "validation": manifest["validation"],
+        "validated_on": manifest.get("validated_on", "validation data"),
+    }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import secrets
 import time
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -19,8 +20,9 @@ from nas3d.artifacts.seen import same_data
 from nas3d.errors import Nas3dError, needing_extra
 from nas3d.pipelines.plan import count_steps, size_step
 from nas3d.pipelines.results import SearchResult
-from nas3d.pipelines.retraining import search_and_retrain
+from nas3d.pipelines.retraining import follow_recipe, search_and_retrain
 from nas3d.pipelines.supernet import Ancestors, train_supernet
+from nas3d.search_spaces import SHIPPED
 from nas3d.train.config import (
     Config,
     Release,
@@ -33,6 +35,7 @@ from nas3d.train.config import (
 from nas3d.train.device import pick_device, torch_threads
 from nas3d.train.elastic import ELASTIC
 from nas3d.train.ranks import joined
+from nas3d.train.recipe import Recipe
 from nas3d.train.task import Task
 
 log = logging.getLogger("nas3d")
@@ -72,11 +75,15 @@ def run_search(settings: Config, task: Task, run: Path, started: float) -> Searc
         settings = replace(settings, release=Release(record.space, run))
         task = replace(task.with_options(record.plan["options"]), folder=run)
         steps, precision = record.plan["steps"], record.plan["precision"]
-        log.info("%s: %d steps on %s in %s", record.space["name"], steps, device, precision)
+        length = f"{steps} steps" if steps else f"{settings.minutes:g} minutes"
+        log.info("%s: %s on %s in %s", record.space["name"], length, device, precision)
         if ranks.count > record.plan["shards"]:
             log.warning("a step has %d shards, so further ranks are idle", record.plan["shards"])
         if not ranks.once((run / RESULT).exists):
-            if settings.strategy in ELASTIC:
+            finish: Callable[[], Mapping[str, object]]
+            if isinstance(task, Recipe):
+                finish = partial(follow_recipe, run, record, settings, task, device, started)
+            elif settings.strategy in ELASTIC:
                 finish = train_supernet(run, record, settings, task, ancestors, ranks)
             else:
                 finish = search_and_retrain(run, record, settings, task, device, ranks)
@@ -96,6 +103,8 @@ def _begin(
     run: Path, config: Config, task: Task, ancestors: Ancestors, ranks: int, started: float
 ) -> Record:
     stored, device = as_stored(config, task), ancestors.device
+    if isinstance(task, Recipe) and config.strategy in ELASTIC:
+        raise Nas3dError(f"the space {config.space} needs strategy=gumbel or strategy=random")
     with new_results(run, FILES, overwrite=None) as draft:
         plan = size_step(config, task, device, ranks)
         task = task.with_options(plan["options"])
@@ -121,6 +130,8 @@ def _matching_record(run: Path, config: Config, task: Task, ancestors: Ancestors
         for key, value in as_stored(config, task).items()
         if key != "space" and stored.get(key) != value
     ]
+    if stored["space"] in SHIPPED and stored["space"] != config.space:
+        changes.append(f"space={stored['space']}, not {config.space}")
     if not changes and not same_data(record.seen, task.seen(record.seen["salt"])):
         changes.append("other data")
     if ancestors.seen()["ancestors"] != record.seen.get("ancestors", {}):

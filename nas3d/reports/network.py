@@ -14,6 +14,7 @@ import onnxruntime
 from nas3d.artifacts.bundle import ARCH, MODEL, Bundle
 from nas3d.artifacts.files import read_json
 from nas3d.backends.hardware import processor
+from nas3d.metric_names import title_of
 from nas3d.reports.section import Section
 
 _PROFILED_RUNS = 4
@@ -34,7 +35,10 @@ def overview(bundle: Bundle, title: str) -> Section:
             "Latency" if latency["measured"] else "Predicted latency",
             f"{latency['median_ms']:.1f} ms; 95th percentile {latency['p95_ms']:.1f} ms ({where})",
         ],
-        ["Validation", ", ".join(f"{k} {x:.3g}" for k, x in manifest["validation"].items())],
+        [
+            f"On {manifest.get('validated_on', 'validation data')}",
+            ", ".join(f"{title_of(k)} {x:.3g}" for k, x in manifest["validation"].items()),
+        ],
     ]
     stages: dict[str, dict[str, object]] = {}
     for name, option in read_json(bundle.folder / ARCH, {"arch": dict})["arch"].items():
@@ -59,7 +63,9 @@ def time_by_part(bundle: Bundle) -> Section:
     count = len(nodes) // _PROFILED_RUNS
     # Each node's fastest run, as the first two also allocate.
     for event in (min(nodes[n::count], key=lambda event: event["dur"]) for n in range(count)):
-        path = re.sub(r"^(float32/)?/(network/)*", "", event["name"]).split("/")
+        path = re.sub(
+            r"^(float32/)?/((network|body|findings[.\d]*|members[._\d]*)/)*", "", event["name"]
+        ).split("/")
         numbered = len(path) > 2 and path[1].startswith(f"{path[0]}.")  # as in stages/stages.0
         parts[path[numbered] if len(path) > 1 else "between parts"] += event["dur"]
         operators[event["args"]["op_name"]] += event["dur"]

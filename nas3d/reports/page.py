@@ -4,12 +4,8 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Sequence
-from importlib.resources import files
 from pathlib import Path
 
-import jinja2
-
-from nas3d import __version__
 from nas3d.artifacts.bundle import ARCH, MANIFEST, Bundle
 from nas3d.artifacts.files import check_file, read_json, write_atomically
 from nas3d.artifacts.run import BUNDLE, RECORD, read_scores
@@ -17,6 +13,7 @@ from nas3d.errors import Nas3dError
 from nas3d.extraction.extractor import extract
 from nas3d.products import product_named
 from nas3d.reports import network, training
+from nas3d.reports.html import render
 from nas3d.train.finished import TrainedRun
 
 
@@ -41,21 +38,16 @@ def report(
             bundle, title = Path(scratch, BUNDLE), "The subnet that validates best"
             extract(bundle, run=folder, arch=best["arch"], space=space, backend="cpu")
         opened = Bundle.open(bundle)
-        sections = [network.overview(opened, title)]
         product = product_named(opened.manifest["task"], bundle)
-        sections += product.report(bundle, run.task if run else None, list(map(Path, compare)))
+        sections = product.report(bundle, run.task if run else None, list(map(Path, compare)))
+        sections.append(network.overview(opened, title))
         if run:
             arch = read_json(bundle / ARCH, {"arch": dict})["arch"]
             sections += [
                 training.frontier(run, arch),
                 training.curves(run),
-                training.probabilities(run),
+                training.probabilities(run, arch),
             ]
         sections.append(network.time_by_part(opened))
-    template = jinja2.Template(
-        (files("nas3d.reports") / "page.html").read_text("utf-8"), autoescape=True
-    )
-    shown = [s for s in sections if s.text or s.tables or s.images]
-    html = template.render(sections=shown, title=product.TITLE, version=__version__)
-    write_atomically(page, html.encode())
+    write_atomically(page, render(product.TITLE, sections).encode())
     return {"out": str(page)}

@@ -27,10 +27,11 @@ _STYLE: Any = {
 
 
 class Viewer(NamedTuple):
-    """A stack of pictures with a slider."""
+    """A stack of slices, each with a map that can be laid over it."""
 
     caption: str
-    slices: list[str]
+    slices: list[tuple[str, str]]
+    """The addresses of each slice and its map."""
     start: int
 
 
@@ -44,6 +45,10 @@ class Section:
     """Addresses and captions."""
     stages: dict[str, dict[str, object]] = field(default_factory=dict)
     viewers: list[Viewer] = field(default_factory=list)
+    points: list[str] = field(default_factory=list)
+    commands: list[str] = field(default_factory=list)
+    leads: bool = False
+    """Whether it is the answer, with which the page opens."""
 
     @contextmanager
     def chart(self, caption: str, x: str, y: str, log: str = "") -> Iterator[Any]:

@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from nas3d.artifacts.files import read_json
 from nas3d.artifacts.run import RESULT, RETRAINED, SEARCH, VERDICT, read_scores
 from nas3d.extraction.subnets import Subnets
+from nas3d.metric_names import title_of
 from nas3d.reports.section import Section
 from nas3d.space import Arch
 from nas3d.train.candidates import Phases
@@ -22,20 +23,41 @@ _SHOWN_CHOICES = 12
 
 def frontier(run: TrainedRun, chosen: Arch) -> Section:
     results = [
-        *run.folder.glob(f"candidate-*/{RESULT}"),
+        *sorted(run.folder.glob(f"candidate-*/{RESULT}")),
         *run.folder.glob(f"{RETRAINED}*/{RESULT}"),
     ]
     scores = read_scores(run.folder) or [Phases.score(path.parent) for path in results]
+    if not scores:
+        return Section("The frontier")
     subnets, objective = Subnets(run.task, run.space), run.task.objective
     points = np.array(
         sorted((subnets.cost(s["arch"])["macs"] / 1e9, s["figures"][objective]) for s in scores)
     )
     best = points[points[:, 1] <= np.minimum.accumulate(points[:, 1])]
-    text = "Candidates are trained only briefly, and the winner in full." if results else ""
+    text = ""
+    if results:
+        text = (
+            f"The candidate with the least validation {title_of(objective)} after brief training "
+            "won, and was trained again in full. The search's probabilities only proposed them."
+        )
     if not results and not run.record.plan["scored_subnets"]:
         text = "These scores are the starting run's, on its validation data."
     section = Section("The frontier", text)
-    with section.chart(f"{len(points)} networks", "GMAC", f"validation {objective}", "x") as axes:
+    if results:
+        rows = [
+            [
+                path.parent.name.replace("-", " ")
+                if "candidate" in path.parent.name
+                else "in full",
+                f"{subnets.cost(score['arch'])['params']:,}",
+                f"{score['figures'][objective]:.3f}",
+                "yes" * (run.space.active(score["arch"]) == run.space.active(chosen)),
+            ]
+            for path, score in zip(results, scores, strict=True)
+        ]
+        section.tables.append([["Network", "Parameters", title_of(objective), "Chosen"], *rows])
+    caption = f"{len(points)} networks, on the run's validation data"
+    with section.chart(caption, "GMAC", title_of(objective), "x") as axes:
         axes.scatter(*points.T, s=12, color="0.6")
         axes.step(*best.T, "o-", where="post", markersize=4, label="the best for its cost")
         axes.axvline(subnets.cost(chosen)["macs"] / 1e9, color="C3", label="the network shown")
@@ -52,20 +74,21 @@ def curves(run: TrainedRun) -> Section:
             [name, *(f"{verdict[side][name][metric]:.3g}" for side in ("before", "after"))]
             for name in verdict["before"]
         ]
-        section.tables.append([[f"Held-out {metric}", "Before", "After"], *rows])
+        section.tables.append([[f"Held-out {title_of(metric)}", "Before", "After"], *rows])
     for logged in filter(None, map(_logged, folders)):
         with section.chart("Training loss", "step", "loss") as axes:
             steps, losses = logged["train/loss"]
             axes.plot(steps, losses, linewidth=0.5, color="0.8")
             axes.plot(steps, uniform_filter1d(losses, 1 + len(losses) // 20), label="running mean")
         prefix = f"validation/{run.task.objective}/"
-        with section.chart("Validation", "step", run.task.objective) as axes:
+        with section.chart("On validation data", "step", title_of(run.task.objective)) as axes:
             for name in (name for name in logged if name.startswith(prefix)):
                 axes.plot(*logged[name], "o-", label=name.removeprefix(prefix))
     return section
 
 
-def probabilities(run: TrainedRun) -> Section:
+def probabilities(run: TrainedRun, chosen: Arch) -> Section:
+    used = run.space.active(chosen)
     section, logged = (
         Section("How the architecture probabilities moved"),
         _logged(run.folder / SEARCH),
@@ -73,8 +96,9 @@ def probabilities(run: TrainedRun) -> Section:
     tracks = {
         name: [logged[f"choices/{name}/{option}"] for option in options]
         for name, options in run.space.choices.items()
-        if logged
+        if logged and name in used
     }
+    tracks = {name: own for name, own in tracks.items() if max(np.ptp(t[1]) for t in own) > 1e-6}
     for name in sorted(tracks, key=lambda n: -max(np.ptp(t[1]) for t in tracks[n]))[
         :_SHOWN_CHOICES
     ]:

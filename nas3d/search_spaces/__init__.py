@@ -15,6 +15,7 @@ from torch import nn
 from nas3d.errors import Nas3dError
 from nas3d.search_spaces import covidnet3d, ct_baselines
 from nas3d.search_spaces.compact_ct import CompactCt
+from nas3d.search_spaces.ct_families import CtFamilies
 from nas3d.search_spaces.easnet import EASNet
 from nas3d.search_spaces.elastic_stereo import ElasticStereo
 from nas3d.search_spaces.fadnetpp import FADNetPP
@@ -24,6 +25,7 @@ SHIPPED: dict[str, Callable[..., nn.Module]] = {
     "elastic_stereo": ElasticStereo,
     "easnet": EASNet,
     "fadnetpp": FADNetPP,
+    "ct_families": CtFamilies,
     "compact_ct": CompactCt,
     "covidnet3d_s": partial(covidnet3d.CovidNet3D, covidnet3d.SMALL),
     "covidnet3d_l": partial(covidnet3d.CovidNet3D, covidnet3d.LARGE),

@@ -1,4 +1,4 @@
-"""The default CT space: a small residual network whose stages follow the volume's shape."""
+"""A whole-volume CT space: a small residual network whose stages follow the volume's shape."""
 
 from __future__ import annotations
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from nas3d.space import Conv, Width
 
@@ -17,6 +19,16 @@ class Evidence(NamedTuple):
     """(B, classes)"""
     maps: Tensor
     """(B, classes, d, h, w): what the logits are pooled from."""
+
+
+def averaged(volume: Tensor, counts: Sequence[int]) -> Tensor:
+    """The means of `counts` equal boxes along each axis. Zeros on both sides make them fit."""
+    sides = [int(side) for side in volume.shape[2:]]
+    boxes = [-(-side // count) for side, count in zip(sides, counts, strict=True)]
+    spare = [box * count - side for box, count, side in zip(boxes, counts, sides, strict=True)]
+    if any(spare):
+        volume = F.pad(volume, [end for n in spare[::-1] for end in (n // 2, n - n // 2)])
+    return F.avg_pool3d(volume, boxes) if max(boxes) > 1 else volume
 
 
 class MeanHead(nn.Module):

@@ -1,18 +1,21 @@
-"""A pretrained timm encoder, as a source of features at 1/4 size."""
+"""Pretrained timm encoders, and one as a source of stereo features at 1/4 size."""
 
 from __future__ import annotations
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from nas3d.errors import Nas3dError
+from nas3d.errors import Nas3dError, needing_extra
 from nas3d.search_spaces.stereo_ops import resize, sizes
 from nas3d.space import Width, conv_norm
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+_HUB_FILE = "model.safetensors"
+log = logging.getLogger("nas3d")
 
 
 class PretrainedFeatures(nn.Module):
@@ -21,7 +24,7 @@ class PretrainedFeatures(nn.Module):
     def __init__(self, name: str, weights: str, width: Width) -> None:
         super().__init__()
         self.name, self.weights = name, weights
-        self.encoder = _create(name)
+        self.encoder = create_encoder(name)
         info, described = self.encoder.feature_info, self.encoder.pretrained_cfg
         self.used = [index for index, step in enumerate(info.reduction()) if step >= 4]
         self.projections = nn.ModuleList(
@@ -33,13 +36,7 @@ class PretrainedFeatures(nn.Module):
 
     def load_pretrained(self) -> None:
         """Only when training starts, so that nothing else downloads. Only safetensors are read."""
-        file = self.weights or _download(self.name, self.encoder.pretrained_cfg.get("hf_hub_id"))
-        if Path(file).suffix != ".safetensors" or not Path(file).is_file():
-            raise Nas3dError(f"{file} must be a safetensors file with the weights of {self.name}")
-        try:
-            source = _create(self.name, pretrained=True, pretrained_cfg_overlay={"file": file})
-        except Exception as error:  # safetensors and timm have no common type of error
-            raise Nas3dError(f"{file} does not hold the weights of {self.name}") from error
+        source = create_encoder(self.name, self.weights or download_weights(self.name))
         self.encoder.load_state_dict(dict(source.named_parameters()), strict=False)
 
     def forward(self, views: Tensor) -> Tensor:
@@ -53,11 +50,27 @@ class PretrainedFeatures(nn.Module):
         return total
 
 
-def _create(name: str, **options: Any) -> Any:
+def create_encoder(name: str, weights: str | None = None, **options: Any) -> Any:
+    """A timm model that gives feature maps, with the safetensors file `weights` if there is one."""
+    if weights is None:
+        return _create(name, **options)
+    if Path(weights).suffix != ".safetensors" or not Path(weights).is_file():
+        raise Nas3dError(f"{weights} must be a safetensors file with the weights of {name}")
     try:
+        return _create(name, pretrained=True, pretrained_cfg_overlay={"file": weights}, **options)
+    except Exception as error:  # safetensors and timm have no common type of error
+        raise Nas3dError(f"{weights} does not hold the weights of {name}") from error
+
+
+def _timm() -> Any:
+    with needing_extra("a pretrained encoder"):
         import timm
-    except ModuleNotFoundError as error:
-        raise Nas3dError("an encoder needs timm. In a clone, run: pip install '.[timm]'") from error
+
+    return timm
+
+
+def _create(name: str, **options: Any) -> Any:
+    timm = _timm()
     if not timm.is_model(name):  # which also keeps out hub addresses, that would download at once
         raise Nas3dError(f"timm has no encoder named '{name}'")
     # Transformers are made for one image size, unless they are told otherwise.
@@ -76,13 +89,18 @@ def _create(name: str, **options: Any) -> Any:
             raise Nas3dError(f"timm's {name} gives no feature maps: {error}") from error
 
 
-def _download(name: str, repository: str | None) -> str:
-    from huggingface_hub import hf_hub_download
+def download_weights(name: str) -> str:
+    """The file with the weights of timm's model `name`, which is fetched the first time."""
+    described = _timm().get_pretrained_cfg(name)
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    advice = "name a local file, as in space_options={encoder: NAME, weights: FILE.safetensors}"
-    if not repository:
+    advice = "name a local file, as in space_options={weights: FILE.safetensors}"
+    if not (repository := described and described.hf_hub_id):
         raise Nas3dError(f"timm knows no pretrained weights for {name}: {advice}")
+    if isinstance(kept := try_to_load_from_cache(repository, _HUB_FILE), str):
+        return kept
+    log.info("fetching the pretrained weights %s from Hugging Face, once", repository)
     try:
-        return hf_hub_download(repository, "model.safetensors")
+        return hf_hub_download(repository, _HUB_FILE)
     except Exception as error:  # the hub's client has many types of error
         raise Nas3dError(f"the weights of {name} cannot be downloaded: {advice}") from error

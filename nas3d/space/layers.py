@@ -75,7 +75,8 @@ class _First(nn.Module):
 class Conv(Layer):
     """A convolution, padded to keep the size at stride 1. Smaller kernels are the centre taps.
 
-    Without `outputs` it is depthwise. If `transposed`, it enlarges by its stride.
+    Without `outputs` it is depthwise. If `transposed`, it enlarges by its stride. Unless `padded`,
+    it only gives the places where its whole kernel lies inside the input.
     """
 
     blends = ("inputs", "outputs", "kernel")
@@ -90,10 +91,12 @@ class Conv(Layer):
         dilation: PerAxis = 1,
         bias: bool = False,
         transposed: bool = False,
+        padded: bool = True,
         rank: int = 2,
     ) -> None:
         super().__init__()
         self.inputs, self.outputs, self.rank, self.transposed = inputs, outputs, rank, transposed
+        self.padded = padded
         self.kernel, self.stride, self.dilation = (
             item if isinstance(item, tuple) else (item,) * rank
             for item in (kernel, stride, dilation)
@@ -123,6 +126,7 @@ class Conv(Layer):
         bias = None if self.bias is None else self._rows.take(self.bias, 0, binding)
         groups = len(weight) if self.outputs is None else 1
         swapped = self.transposed and self.outputs is not None
+        margins = [d * (k - 1) // 2 for k, d in zip(kernel, dilation, strict=True)]
         return stock(
             (_TRANSPOSED if self.transposed else _CONVS)[self.rank],
             {"weight": weight.transpose(0, 1) if swapped else weight, "bias": bias},
@@ -130,7 +134,7 @@ class Conv(Layer):
             out_channels=len(weight),
             kernel_size=kernel,
             stride=stride,
-            padding=tuple(d * (k - 1) // 2 for k, d in zip(kernel, dilation, strict=True)),
+            padding=tuple(margin * self.padded for margin in margins),
             dilation=dilation,
             groups=groups,
             bias=bias is not None,

@@ -91,7 +91,7 @@ def _pairs(sources: Sequence[str | Path], camera: Camera, scratch: Path) -> list
         except Nas3dError:
             if {path.name for path in first.iterdir() if path.is_dir()} != {"left", "right"}:
                 raise
-    frames, pairs = camera.frames(sources), []
+    frames, pairs = camera.frames(sources), list[PairFiles]()
     step = math.ceil((frames.count or _LIVE_FRAMES) / _MOST_FRAMES)
     with closing(frames), closing(iter(frames)) as items:
         for _, views, _ in itertools.islice(items, 0, frames.count or _LIVE_FRAMES, step):

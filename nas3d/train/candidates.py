@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -43,17 +44,19 @@ class Phases:
     device: torch.device
     plan: Plan
     ranks: Ranks = Ranks()
+    strategy: Callable[[Space, Any, Arch], Strategy] = Strategy
+    """That trains one architecture."""
 
     def choose(self, log_costs: Table) -> Arch:
         """The candidate that validates best after brief training."""
         space, config = fresh_space(self.config, self.task), self.config
         searched = config.strategy == "gumbel" and bool(space.choices)
-        probabilities = self._search(space, log_costs) if searched else self.probabilities(space)
+        probabilities = self.search(space, log_costs) if searched else self.probabilities(space)
         archs = likely_archs(space, probabilities, candidate_count(config), config.seed, searched)
         if len(archs) == 1:
             return archs[0]
         scores = [
-            self.task.error(self._train(f"candidate-{number}", arch, CANDIDATE_STEPS)["figures"])
+            self.task.error(self.train(f"candidate-{number}", arch, CANDIDATE_STEPS)["figures"])
             for number, arch in enumerate(archs, start=1)
         ]
         return archs[scores.index(min(scores))]
@@ -70,7 +73,7 @@ class Phases:
             for name, options in space.choices.items()
         }
 
-    def _search(self, space: Space, log_costs: Table) -> Table:
+    def search(self, space: Space, log_costs: Table) -> Table:
         folder = self.folder / SEARCH
         if not self.ranks.once((folder / RESULT).exists):
             strategy = Gumbel(space, self.task, self.config, log_costs)
@@ -81,7 +84,7 @@ class Phases:
     def retrain(self, space: Space, arch: Arch) -> nn.Module:
         """`arch` trained from scratch for the run's full steps, unless it already was."""
         name = RETRAINED + hashlib.sha256(str(space.active(arch)).encode()).hexdigest()[:8]
-        self._train(name, arch, 1, keep=True)
+        self.train(name, arch, 1, keep=True)
         return space.restore(arch, load_tensors(self.folder / name / NETWORK))
 
     def retrained(self) -> list[Arch]:
@@ -90,12 +93,13 @@ class Phases:
         results.sort(key=lambda result: self.task.error(result["figures"]))
         return [result["arch"] for result in results]
 
-    def _train(self, name: str, arch: Arch, share: float, keep: bool = False) -> Score:
+    def train(self, name: str, arch: Arch, share: float, keep: bool = False) -> Score:
+        """`arch`, for a `share` of the steps, in the folder `name`. `keep` saves its weights."""
         folder = self.folder / name
         if self.ranks.once((folder / RESULT).exists):
             return self.score(folder)
         space = fresh_space(self.config, self.task)
-        trainer = self._run(Strategy(space, self.task, arch), folder, share)
+        trainer = self._run(self.strategy(space, self.task, arch), folder, share)
 
         def finish() -> None:
             metrics = trainer.metrics.get("network")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -13,6 +13,7 @@ from nas3d.artifacts.config import (
     at_least,
     between,
     build,
+    file_keys,
     find_config,
     internal,
     read_config,
@@ -28,7 +29,7 @@ from nas3d.train.task import Task
 SHIPPED_START = "shipped"
 _LENGTHS = ("steps", "minutes", "epochs")
 # These may change between the parts of a run. What the paths hold is checked by its hashes.
-_LOCAL = ("data", "labels", "start", "teacher", "device", "threads", "workers", "report", "release")
+_LOCAL = ("data", "start", "teacher", "device", "threads", "workers", "report", "release")
 
 
 class Release(NamedTuple):
@@ -84,10 +85,15 @@ class Config:
 def load_config(name: str | Path, overrides: Mapping[str, Any]) -> tuple[Config, Task]:
     """A config file or shipped name. Its paths start at the file; those of `overrides` here."""
     path = find_config(name)
-    values = _anchored(read_config(path), path.parent, str(name))
+    values = read_config(path)
+    task_name = build(
+        Config, {"task": {"task": DEFAULT_TASK, **values, **overrides}["task"]}, str(name)
+    ).task
+    files = file_keys(product_named(task_name.lower(), name).task().Options)
+    values = _anchored(values, path.parent, files, str(name))
     if any(overrides.get(key) is not None for key in _LENGTHS):
         values.update(dict.fromkeys(_LENGTHS))
-    values.update(_anchored(overrides, Path.cwd(), str(name)))
+    values.update(_anchored(overrides, Path.cwd(), files, str(name)))
     config, task = parse_config(values, str(name))
     if sum(getattr(config, key) is not None for key in _LENGTHS) != 1:
         raise Nas3dError(f"{name}: set either 'steps' or 'minutes' or 'epochs'")
@@ -97,7 +103,7 @@ def load_config(name: str | Path, overrides: Mapping[str, Any]) -> tuple[Config,
 def parse_config(values: Mapping[str, Any], source: str) -> tuple[Config, Task]:
     config = build(Config, values, source)
     config = dataclasses.replace(config, task=config.task.lower())
-    kind = product_named(config.task, source).task()
+    kind = product_named(config.task, source).task().for_space(config.space)
     refuse_unknown(values, (Config, kind.Options), source)
     return config, kind(
         build(kind.Options, values, source), config.seed, tuple(map(Path, config.data))
@@ -107,7 +113,8 @@ def parse_config(values: Mapping[str, Any], source: str) -> tuple[Config, Task]:
 def as_stored(config: Config, task: Task) -> dict[str, Any]:
     """The keys that decide a run's result, as JSON gives them back."""
     values = dataclasses.asdict(config) | dataclasses.asdict(task.options)
-    return json.loads(json.dumps({key: values[key] for key in values if key not in _LOCAL}))
+    local = (*_LOCAL, *file_keys(task.Options))
+    return json.loads(json.dumps({key: values[key] for key in values if key not in local}))
 
 
 def fresh_space(config: Config, task: Task) -> Space:
@@ -138,7 +145,9 @@ def pinned_choices(config: Config, space: Space) -> dict[str, Option]:
     return {name: arch[name] for name in config.pinned}
 
 
-def _anchored(values: Mapping[str, Any], folder: Path, source: str) -> dict[str, Any]:
+def _anchored(
+    values: Mapping[str, Any], folder: Path, files: Sequence[str], source: str
+) -> dict[str, Any]:
     def absolute(path: str) -> str:
         return str((folder / Path(path).expanduser()).resolve())
 
@@ -146,8 +155,9 @@ def _anchored(values: Mapping[str, Any], folder: Path, source: str) -> dict[str,
     anchored = dict(values)
     if "data" in values:
         anchored["data"] = [absolute(path) for path in given.data]
-    if isinstance(values.get("labels"), str | Path):
-        anchored["labels"] = absolute(values["labels"])
+    for key in files:
+        if isinstance(values.get(key), str | Path):
+            anchored[key] = absolute(values[key])
     for key in ("start", "teacher"):
         if getattr(given, key) not in (None, SHIPPED_START):
             anchored[key] = absolute(getattr(given, key))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nas3d.artifacts.run import RECORD, WEIGHTS, Record, read_scores
+from nas3d.artifacts.run import RECORD, RESULT, WEIGHTS, Record, read_scores
 from nas3d.artifacts.tensors import load_tensors
 from nas3d.errors import Nas3dError
 from nas3d.products import SHIPPED_RUN
@@ -15,6 +15,7 @@ from nas3d.train.candidates import Phases
 from nas3d.train.config import Config, Release, fresh_space, parse_config
 from nas3d.train.device import pick_device
 from nas3d.train.elastic import ELASTIC
+from nas3d.train.recipe import Recipe
 from nas3d.train.task import Task
 
 
@@ -54,6 +55,8 @@ class TrainedRun:
             record.plan["scored_subnets"] or 1
         ):
             trained.space.supernet.load_state_dict(load_tensors(run / WEIGHTS))
-        elif not trained.phases.retrained():
+        elif not (
+            (run / RESULT).exists() if isinstance(task, Recipe) else trained.phases.retrained()
+        ):
             raise Nas3dError(f"{run} is not finished: run its search command again to resume it")
         return trained

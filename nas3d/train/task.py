@@ -36,6 +36,11 @@ class Task(ABC):
     keeps_training_data: ClassVar[bool] = False
     """Whether `prepare` stores enough to train again without `data`."""
 
+    @classmethod
+    def for_space(cls, space: str) -> type[Task]:
+        """The kind of task that searches the space of that name."""
+        return cls
+
     def with_options(self, changes: Mapping[str, object]) -> Task:
         return replace(self, options=replace(self.options, **changes))
 
@@ -86,7 +91,7 @@ class Task(ABC):
         """Past this, a time budget would only let one network learn its data by heart."""
         return math.inf
 
-    def folds(self) -> list[Task]:
+    def folds(self) -> Sequence[Task]:
         """The task once for each test set that it has. The first is the task itself."""
         return [self]
 

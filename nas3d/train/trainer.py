@@ -116,6 +116,17 @@ class Trainer:
         self.skipped += not values
         return values
 
+    def time_steps(self, seconds: float) -> float:
+        """The seconds that a step takes, from about so many `seconds` of steps at no rate."""
+        ends = [time.monotonic()]
+        for shards in self.batches(500):
+            self.step(shards, Moment(done=1.0, rate=0.0))
+            ends.append(time.monotonic())
+            if len(ends) > 3 and ends[-1] - ends[1] > seconds:
+                break
+        settled = ends[max(1, len(ends) // 4) :]  # the first steps also set up kernels
+        return (settled[-1] - settled[0]) / (len(settled) - 1)
+
     def train(self, run: Path, steps: int, title: str) -> None:
         """Continue from the checkpoint in `run`, and leave one there however it ends."""
         if self.ranks.once((run / CHECKPOINT).exists):

@@ -83,7 +83,7 @@ def test_the_whole_path_with_a_device_that_has_no_torch(probes, tmp_path):
     pairs = plain_folder(tmp_path / "pairs", 1, (64, 128))
     ran = device("predict", model, pairs / "left", pairs / "right", "--out", tmp_path / "out")
     assert ran["ran_on"]["precision"] == "fp16"
-    assert device("doctor")["backends"]["torch-cpu"]["command"] == "pip install '.[train]'"
+    assert device("doctor")["training"]["command"] == "pip install '.[train]'"
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ class Brightness(nn.Module):
 
 
 def unseen_phantom(folder, index):
-    scan, lesion = phantom(np.random.default_rng([12345, index]), lesion=True)
+    scan, lesion = phantom(np.random.default_rng([12345, index]), lesion=True, small=True)
     write_nifti(folder / "phantom.nii", scan.voxels, scan)
     return folder / "phantom.nii", lesion
 
@@ -82,7 +82,7 @@ def test_the_map_lies_on_the_scans_own_grid(tmp_path, pool, flips, monkeypatch):
 def test_colour_means_the_same_evidence_on_every_scan(phantom_run, tmp_path):
     peaks = {}
     for lesion in (False, True):
-        scan, _ = phantom(np.random.default_rng(7), lesion)
+        scan, _ = phantom(np.random.default_rng(7), lesion, small=True)
         write_nifti(tmp_path / "scan.nii", scan.voxels, scan)
         out = tmp_path / str(lesion)
         nas3d.cam(phantom_run / "bundle", tmp_path / "scan.nii", out, target="lesion")

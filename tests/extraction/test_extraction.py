@@ -43,7 +43,9 @@ class FakeDevice(devices.Device):
 
     def __init__(self, run, actual):
         self.subnets = Subnets(run.task, run.space, exporter_of(run.task).shape())
-        self.subnets.export = lambda arch, network: Exported(arch, None, b"")
+        self.subnets.export = lambda arch, network: Exported(
+            arch, None, b"", self.subnets.cost(arch)
+        )
         self.target, self.actual = FAKE, actual
 
     def time(self, exported):
@@ -181,7 +183,9 @@ def test_a_latency_budget_end_to_end(tmp_path, monkeypatch):
     monkeypatch.setattr(
         StereoExporter, "shape", lambda *_: {"size": [64, 128], "max_disparity": 32}
     )
-    manifest = nas3d.extract(tmp_path, latency="60s", macs="60M", backend="cpu", **SMALL)
+    manifest = nas3d.extract(
+        tmp_path, latency="60s", macs="60M", backend="cpu", precision="fp32", **SMALL
+    )
     assert 30e6 < manifest["macs"] <= 60e6
     stored = json.loads((tmp_path / "manifest.json").read_text())
     assert stored["format_version"] == 2

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any, cast
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -11,14 +14,18 @@ from nas3d.artifacts.files import read_json
 from nas3d.artifacts.tensors import load_tensors
 from nas3d.ct.cam.geometry import Geometry
 from nas3d.ct.cam.tracing import GeometryTracer
+from nas3d.ct.heads import Head
 from nas3d.ct.model import CtModel
 from nas3d.errors import Nas3dError
 from nas3d.search_spaces import SHIPPED, load_space
 from nas3d.search_spaces.ct_ops import Mirrored, merge_mirrored
 
 
-def rebuild(model: CtModel, space_reference: str | None) -> nn.Module:
-    bundle, manifest = model.bundle, model.manifest
+def rebuild(model: CtModel, head: Head, space_reference: str | None) -> nn.Module:
+    """The bundle's network, or the leading one of `head`'s ensemble."""
+    bundle, manifest = model.bundle, cast(Mapping[str, Any], model.manifest)
+    if "space_arguments" in manifest:
+        return _leading(manifest, load_tensors(bundle.folder / WEIGHTS), model.heads.index(head))
     if space_reference is None and manifest["space"]["name"] not in SHIPPED:
         raise Nas3dError(f"{bundle.folder} needs its space's code: pass --space FILE.py:ClassName")
     arguments = {"classes": len(model.classes), "size": manifest["preprocessing"]["size"]}
@@ -26,6 +33,18 @@ def rebuild(model: CtModel, space_reference: str | None) -> nn.Module:
     space = space.as_stored(manifest["space"], bundle.folder)
     arch = read_json(bundle.folder / ARCH, {"arch": dict})["arch"]
     return space.restore(arch, load_tensors(bundle.folder / WEIGHTS))
+
+
+def _leading(manifest: Mapping[str, Any], weights: Mapping[str, Tensor], finding: int) -> nn.Module:
+    arch = manifest.get("findings", [manifest])[finding]["members"][0]
+    if arch["family"] == "slices":
+        raise Nas3dError(
+            "this model's layers see single slices, so it has no Grad-CAM: omit --layer"
+        )
+    space = load_space("ct_families", manifest["space_arguments"] | {"mirrored": False})
+    prefix = f"findings.{finding}.members.0."
+    own = {name.removeprefix(prefix): x for name, x in weights.items() if name.startswith(prefix)}
+    return space.restore(space.smallest() | arch, own)
 
 
 def grad_cam(
@@ -46,7 +65,11 @@ def grad_cam(
     finally:
         for hook in hooks:
             hook.remove()
-    layers = {name: module for name, module in network.named_modules() if module in outputs}
+    layers = {
+        name.removeprefix("body."): module
+        for name, module in network.named_modules()
+        if module in outputs
+    }
     if layer not in layers:
         main = ", ".join(name for name in layers if name.count(".") < 3)
         raise Nas3dError(f"unknown layer '{layer}'; the main layers are {main}")

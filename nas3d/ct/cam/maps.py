@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import TypedDict, cast
 
-import cv2
 import numpy as np
 
-from nas3d.artifacts.files import new_results, write_json
+from nas3d.artifacts.files import write_json
 from nas3d.artifacts.images import write_image
-from nas3d.ct.cam.occlusion import EvidenceMap
+from nas3d.ct.cam.occlusion import EvidenceMap, Probe
+from nas3d.ct.cam.pictures import PLANES, plane_picture
+from nas3d.ct.heads import Head
 from nas3d.ct.model import CtModel, Diagnosis
 from nas3d.ct.scans.nifti import write_nifti
 
-PLANES = ("axial", "coronal", "sagittal")
 FILES = (*(f"{plane}.png" for plane in PLANES), "cam.json", "cam.nii.gz")
-_PICTURE_PX = 448
+_MAP_STEPS = 2**15 - 1
 
 
 class CamSummary(TypedDict):
@@ -34,9 +33,20 @@ class CamSummary(TypedDict):
     synthetic: bool
 
 
-def strength(model: CtModel, evidence: np.ndarray) -> np.ndarray:
-    """From 0 to 1, the same on every scan. Of two classes, 0.8 is evidence for odds of 9 to 1."""
-    return np.tanh(np.float32(model.calibration.scale) * evidence)
+def strength(head: Head, evidence: np.ndarray) -> np.ndarray:
+    """From 0 to 1, the same on every scan. Of two classes, 0.8 is evidence for odds of 9 to 1.
+
+    `evidence` is overwritten.
+    """
+    evidence *= head.calibration.scale
+    return np.tanh(evidence, out=evidence)
+
+
+def faithful_map(model: CtModel, found: Diagnosis, name: str) -> EvidenceMap:
+    """For the class or finding `name`."""
+    head, index = model.place_of(name)
+    probe = Probe(model.runner, head, found.volume[0, 0], index, found.outputs)
+    return probe.faithful_map(model.manifest["macs"])
 
 
 def on_scan(model: CtModel, found: Diagnosis, coarse: EvidenceMap) -> np.ndarray:
@@ -50,29 +60,25 @@ def on_scan(model: CtModel, found: Diagnosis, coarse: EvidenceMap) -> np.ndarray
     return coarse.geometry.spread(coarse.cells, places)
 
 
+def peak_of(heat: np.ndarray) -> list[int] | None:
+    peak = np.unravel_index(heat.argmax(), heat.shape)
+    return [int(place) for place in peak] if heat[peak] > 0 else None
+
+
 def write_cam(
-    model: CtModel,
-    found: Diagnosis,
-    name: str,
-    coarse: EvidenceMap,
-    out: Path,
-    overwrite: bool,
+    model: CtModel, found: Diagnosis, name: str, coarse: EvidenceMap, folder: Path
 ) -> CamSummary:
-    heat = on_scan(model, found, coarse)
-    positive = bool(heat.max() > 0)
-    peak = np.unravel_index(heat.argmax(), heat.shape) if positive else np.array(heat.shape) // 2
-    peak_voxel = np.unravel_index(found.scan.as_stored(heat).argmax(), found.scan.voxels.shape)
-    heat = strength(model, heat)
-    stored = found.scan.as_stored(heat)
-    unit = "voxels" if found.scan.axes_mm is None else "mm"
-    voxel = model.preprocessing.box(found.survey)[1] / model.size * found.scan.spacing
+    head, scan, heat = model.place_of(name)[0], found.scan, on_scan(model, found, coarse)
+    peak, heat = peak_of(heat), strength(head, heat)
+    unit = "voxels" if scan.axes_mm is None else "mm"
+    voxel = model.preprocessing.box(found.survey)[1] / model.size * scan.spacing
     cell = (voxel * coarse.geometry.strides).round(1).tolist()
     summary = {
         "class": name,
         "prediction": found.prediction,
         "probabilities": found.probabilities,
-        "positive_evidence": positive,
-        "peak_voxel": [int(i) for i in peak_voxel[::-1]] if positive else None,
+        "positive_evidence": peak is not None,
+        "peak_voxel": peak and scan.stored_voxel(peak)[::-1].tolist(),
         "method": coarse.method,
         "map_cells": list(coarse.cells.shape),
         "cell_size": cell,
@@ -80,48 +86,17 @@ def write_cam(
         "synthetic": model.synthetic,
     }
     caption = [
-        f"{coarse.method} cells: {' x '.join(map(str, cell))} {unit}"
-        if positive
+        f"Evidence for {name}: probability {found.probabilities[name]:.2f}. "
+        f"Predicted: {found.prediction}",
+        f"Method: {coarse.method}, in cells of {' x '.join(map(str, cell))} {unit}"
+        if peak
         else "No positive evidence",
-        *(["Model trained on synthetic phantoms"] if summary["synthetic"] else []),
+        *(["Model trained on synthetic phantoms"] if model.synthetic else []),
     ]
-    with new_results(out, FILES, overwrite) as draft:
-        write_nifti(draft / "cam.nii.gz", stored, found.scan)
-        for axis, plane in enumerate(PLANES):
-            picture = _overlay(model, found, heat, axis, int(peak[axis]))
-            write_image(draft / f"{plane}.png", _captioned(picture, caption))
-        write_json(draft / "cam.json", summary)
+    for axis, plane in enumerate(PLANES):
+        through = peak or [side // 2 for side in heat.shape]
+        picture = plane_picture(scan, heat, axis, through, head.window, caption)
+        write_image(folder / f"{plane}.png", picture)
+    write_nifti(folder / "cam.nii.gz", scan.as_stored(heat), scan, steps=_MAP_STEPS)
+    write_json(folder / "cam.json", summary)
     return cast(CamSummary, summary)
-
-
-def colours(heat: np.ndarray) -> np.ndarray:
-    """RGB, from blue at 0 to red at 1."""
-    return cv2.applyColorMap(cv2.convertScaleAbs(heat, alpha=255), cv2.COLORMAP_JET)[..., ::-1]
-
-
-def _overlay(
-    model: CtModel, found: Diagnosis, heat: np.ndarray, axis: int, index: int
-) -> np.ndarray:
-    """One slice as radiologists view it: head up, the patient's left on the right."""
-    low, high = model.preprocessing.window
-    cut: tuple[Any, ...] = (*[slice(None)] * axis, index)
-    grey, warmth = ((found.scan.upright()[cut] - low) / (high - low)).clip(0, 1), heat[cut]
-    sides = np.delete(found.scan.spacing, axis) * grey.shape
-    size = np.maximum(sides[::-1] * _PICTURE_PX / sides.max(), 1).astype(int).tolist()
-    grey, warmth = (cv2.resize(plane[:: -1 if axis else 1], size) for plane in (grey, warmth))
-    return overlaid(grey, warmth)
-
-
-def overlaid(grey: np.ndarray, heat: np.ndarray) -> np.ndarray:
-    """RGB, from two planes that run from 0 to 1."""
-    cover = 0.55 * heat[..., None]
-    return (255 * grey[..., None] * (1 - cover) + colours(heat) * cover).astype(np.uint8)
-
-
-def _captioned(picture: np.ndarray, lines: Sequence[str]) -> np.ndarray:
-    height, width = picture.shape[:2]
-    framed = np.pad(picture, ((0, 20 * len(lines) + 4), (0, _PICTURE_PX - width), (0, 0)))
-    for row, line in enumerate(lines, start=1):
-        origin, white = (6, height + 20 * row - 3), (255, 255, 255)
-        cv2.putText(framed, line, origin, cv2.FONT_HERSHEY_SIMPLEX, 0.5, white, 1, cv2.LINE_AA)
-    return framed

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TypedDict
@@ -14,18 +15,20 @@ import numpy as np
 from nas3d.artifacts.files import new_results, protect
 from nas3d.artifacts.progress import progress
 from nas3d.ct.cohort.checks import Checked, checked_scans
-from nas3d.ct.cohort.labels import ordered_classes, positive_class
+from nas3d.ct.cohort.label_sheet import Columns
+from nas3d.ct.cohort.labels import ANY_FINDING, NO_FINDING, ordered_classes, positive_class
 from nas3d.ct.cohort.listing import LeftOut
 from nas3d.ct.cohort.patients import identifying
+from nas3d.ct.cohort.shortcuts import audit
 from nas3d.ct.cohort.sources import list_scans
-from nas3d.ct.cohort.splits import freeze, shortcut_auc
+from nas3d.ct.cohort.splits import freeze
 from nas3d.ct.cohort.store import FILES, Cohort, Row
 from nas3d.ct.preprocessing import Preprocessing
 from nas3d.ct.scans.files import read_scan
 from nas3d.errors import Nas3dError
 
-SHORTCUT_AUC = 0.75
 _NAMED_IN_LOG = 10
+_LEAST_WITH_FINDING = 3
 log = logging.getLogger("nas3d")
 
 
@@ -39,6 +42,8 @@ class Summary(TypedDict):
     shortcuts: dict[str, float | None]
     preprocessing: dict[str, object]
     synthetic: bool
+    findings: dict[str, int]
+    """If there are several, how many scans have each."""
 
 
 class CohortResult(Summary):
@@ -53,20 +58,31 @@ def cohort(
     window: Sequence[float] | None = None,
     positive: str | None = None,
     series: str | Sequence[str] = (),
+    patient_column: str | None = None,
+    path_column: str | None = None,
+    label_column: str | Sequence[str] = (),
+    label_map: Mapping[str, str] | None = None,
     synthetic: bool = False,
     overwrite: bool | None = False,
 ) -> CohortResult:
     """Check, split and cache the scans of `data` in the folder `out`, and return a summary.
 
     `positive` names the class that sensitivity is about. `series` are words of the descriptions of
-    the DICOM series to use, the best first.
+    the DICOM series to use, the best first. The `_column` options name the sheet's columns; several
+    label columns are findings. `label_map` gives other spellings to labels.
     """
+    columns = Columns.of(patient_column, path_column, label_column, label_map)
     protect([Path(data), Path(labels or data)], [Path(out, name) for name in FILES])
     with new_results(Path(out), FILES, overwrite) as draft:
-        listing = list_scans(Path(data), Path(labels) if labels else None)
+        listing = list_scans(Path(data), Path(labels) if labels else None, columns)
         scans, series = checked_scans(listing, [series] if isinstance(series, str) else series)
         report_left_out(listing.left_out)
+        findings = _learnable(scans, labels or data)
         classes = sorted({scan.entry.label for scan in scans})
+        if findings:
+            if positive:
+                raise Nas3dError("positive is for one label column: each finding is its own")
+            classes = [NO_FINDING, ANY_FINDING]
         if len(classes) < 2:
             found = f"only those of '{classes[0]}'" if classes else "none"
             raise Nas3dError(
@@ -75,17 +91,37 @@ def cohort(
             )
         positive = positive_class(classes, positive)
         classes, rows = ordered_classes(classes, positive), _rows(scans)
-        if lacking := set(classes) - {row["label"] for row in rows if row["split"] == "train"}:
+        lacking = set(classes) - {row["label"] for row in rows if row["split"] == "train"}
+        if lacking and not findings:
             raise Nas3dError(f"no training scan has the label '{min(lacking)}'")
         fitted = [s.survey for s, row in zip(scans, rows, strict=True) if row["split"] != "test"]
         steps = replace(Preprocessing.fit(fitted, window), series=series)
-        shortcuts, given = _shortcuts(scans, classes), list(window) if window else None
+        numbers = np.array([classes.index(scan.entry.label) for scan in scans])
+        shortcuts = {} if findings else audit(scans, numbers, "the label")
+        given = list(window) if window else None
         made = Cohort(classes, positive, rows, listing.left_out, steps, shortcuts, synthetic, given)
+        for name in findings:
+            known = [scan for scan in scans if scan.entry.findings[name] is not None]
+            numbers = np.array([scan.entry.findings[name] for scan in known], int)
+            made.findings[name] = audit(known, numbers, name)
         cached = progress("caching scans", len(scans), items=scans)
         made.save(
             draft, (steps.to_grid(read_scan(s.entry.source, series), s.survey) for s in cached)
         )
     return {"cohort": str(out), **summary(made)}
+
+
+def _learnable(scans: Sequence[Checked], sheet: object) -> list[str]:
+    """The names of the findings, if there are several."""
+    names = list(scans[0].entry.findings) if scans else []
+    for name, mark in itertools.product(names, (True, False)):
+        count = len({s.entry.patient for s in scans if s.entry.findings[name] is mark})
+        if count < _LEAST_WITH_FINDING:
+            raise Nas3dError(
+                f"{sheet}: {count} usable patients are {'with' if mark else 'without'} '{name}', "
+                f"and a finding needs {_LEAST_WITH_FINDING}: leave it out of label_column"
+            )
+    return names
 
 
 def _rows(scans: Sequence[Checked]) -> list[Row]:
@@ -103,6 +139,8 @@ def _rows(scans: Sequence[Checked]) -> list[Row]:
             survey=asdict(scan.survey),
             traits=scan.traits,
             study=study,
+            findings=scan.entry.findings,
+            facts=scan.entry.facts,
         )
         for scan, (split, fold), study in zip(scans, freeze(entries), studies, strict=True)
     ]
@@ -123,6 +161,9 @@ def summary(made: Cohort) -> Summary:
         "shortcuts": made.shortcuts,
         "preprocessing": asdict(made.preprocessing),
         "synthetic": made.synthetic,
+        "findings": {
+            name: sum(bool(row["findings"][name]) for row in made.scans) for name in made.findings
+        },
     }
 
 
@@ -134,25 +175,3 @@ def report_left_out(left_out: Sequence[LeftOut]) -> None:
         log.warning("left out: %s", named)
     if len(left_out) > _NAMED_IN_LOG:
         log.warning("left out: %d more, all listed in the results", len(left_out) - _NAMED_IN_LOG)
-
-
-def _shortcuts(scans: Sequence[Checked], classes: list[str]) -> dict[str, float | None]:
-    labels = np.array([classes.index(scan.entry.label) for scan in scans])
-    facts = {}
-    for name in dict.fromkeys(["scanner", *(n for scan in scans for n in scan.header.settings)]):
-        values = np.array([scan.header.settings.get(name, "") for scan in scans])
-        # Whether a value is there at all can tell as much, as with a contrast agent's name.
-        common = [value for value, _ in Counter(values.tolist()).most_common(64)]
-        facts[name] = np.column_stack([values[:, None] == common, values == ""])
-    facts["spacing"] = np.round([scan.survey.spacing for scan in scans], 3)
-    facts["slices"] = np.array([scan.survey.shape[:1] for scan in scans])
-    facts["object_size"] = np.round([[scan.survey.object_size] for scan in scans], 3)
-    patients = [scan.entry.patient for scan in scans]
-    aucs = {name: shortcut_auc(values, labels, patients) for name, values in facts.items()}
-    for name, auc in aucs.items():
-        if auc is not None and auc >= SHORTCUT_AUC:
-            log.warning(
-                "%s alone predicts the label with AUC %.2f: a model may learn that instead",
-                *(name.replace("_", " "), auc),
-            )
-    return aucs

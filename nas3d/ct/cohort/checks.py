@@ -124,7 +124,10 @@ def _without_duplicates(scans: list[Checked], listing: Listing) -> list[Checked]
     kept = []
     for group in copies.values():
         first, *rest = sorted(group, key=lambda scan: scan.entry.split == "test")
-        clash = [s for s in rest if s.entry.label != first.entry.label and s.entry.split != "test"]
+        said = first.entry.label, first.entry.findings
+        clash = [
+            s for s in rest if (s.entry.label, s.entry.findings) != said and s.entry.split != "test"
+        ]
         if clash:
             reason = f"its copy {clash[0].entry.source} has another label"
             listing.leave_out(first.entry.source, reason)

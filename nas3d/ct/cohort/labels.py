@@ -15,7 +15,11 @@ _MISSING = re.compile(
     r"|unk(nown)?|missing|pending|tb[cd]|unlabell?ed"
     r"|not[ _-]?(done|known|available|assessed|applicable|recorded|reported|performed|specified)"
 )
-_NEGATIVE = re.compile(r"no|false|none|neg(ative)?|-|normal|benign|controls?|healthy|absent")
+_NEGATIVE = re.compile(
+    r"no|false|none|neg(ative)?|-|normal|benign|controls?|healthy|absent|no finding"
+)
+_POSITIVE = re.compile(r"1|y(es)?|true|x|pos(itive)?|\+|present|[\u2713\u2714]")
+NO_FINDING, ANY_FINDING = "no finding", "any finding"
 
 
 def name_key(name: str) -> str:
@@ -38,6 +42,32 @@ def missing_labels(labels: Collection[str]) -> set[str]:
     return {x for x, key in keys.items() if _MISSING.fullmatch(key) and not (signs and key == "-")}
 
 
+def ticks(cells: Sequence[str]) -> list[bool | None] | None:
+    """A column as yes, no or unknown, if it is one. Blanks mean no where nothing else says no."""
+    keys, missing = list(map(class_key, cells)), missing_labels(set(cells))
+    meanings: dict[str, bool | None] = {}
+    for cell, key in dict(zip(cells, keys, strict=True)).items():
+        if _POSITIVE.fullmatch(key):
+            meanings[key] = True
+        elif key in ("0", "n") or _NEGATIVE.fullmatch(key):
+            meanings[key] = False
+        elif cell in missing:
+            meanings[key] = None
+        else:
+            return None
+    if False not in meanings.values():
+        meanings[""] = False
+    return [meanings[key] for key in keys]
+
+
+def finding_classes(name: str) -> list[str]:
+    return [f"no {name}", name]
+
+
+def is_healthy(name: str) -> bool:
+    return bool(_NEGATIVE.fullmatch(class_key(name)))
+
+
 def commonest_spellings(names: Sequence[str], keys: Sequence[str]) -> list[str]:
     """For each name, the commonest of those that have its key."""
     usual: dict[str, str] = {}
@@ -57,7 +87,8 @@ def positive_class(classes: Collection[str], named: str | None = None) -> str | 
         return by_key[class_key(named)]
     if set(by_key) == {"0", "1"}:
         return by_key["1"]
-    others = [name for key, name in by_key.items() if not _NEGATIVE.fullmatch(key)]
+    denied = {key for key in by_key if key.startswith("no ") and key[3:] in by_key}
+    others = [name for key, name in by_key.items() if not is_healthy(key) and key not in denied]
     return others[0] if len(classes) == 2 and len(others) == 1 else None
 
 
@@ -65,6 +96,6 @@ def ordered_classes(labels: Collection[str], positive: str | None = None) -> lis
     """By name, but with a healthy class first and the `positive` one last."""
 
     def place(name: str) -> tuple[bool, bool, str]:
-        return name == positive, not _NEGATIVE.fullmatch(class_key(name)), naturally(name)
+        return name == positive, not is_healthy(name), naturally(name)
 
     return sorted(labels, key=place)

@@ -3,7 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TypedDict
+
+from nas3d.artifacts.files import naturally
+
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 
 
 class LeftOut(TypedDict):
@@ -17,6 +26,9 @@ class Entry:
     patient: str
     label: str
     split: str = ""
+    findings: dict[str, bool | None] = field(default_factory=dict, hash=False)
+    """If there are several: whether the scan has each, where that is known."""
+    facts: dict[str, str] = field(default_factory=dict, hash=False)
 
 
 @dataclass
@@ -26,3 +38,15 @@ class Listing:
 
     def leave_out(self, what: object, reason: object) -> None:
         self.left_out.append({"what": str(what), "reason": str(reason)})
+
+
+def is_payload(path: Path) -> bool:
+    """Whether a MetaImage or NRRD header beside `path` holds its voxels there."""
+    return path.is_file() and any(
+        path.suffix != header and path.with_suffix(header).exists() for header in (".mhd", ".nhdr")
+    )
+
+
+def children(folder: Path) -> list[Path]:
+    paths = (path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+    return sorted(paths, key=lambda path: naturally(path.name))

@@ -1,19 +1,13 @@
-"""Patient-level splits, and how well facts other than the picture predict the label."""
+"""Patient-level splits."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
-from sklearn.ensemble import RandomForestClassifier
-from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedGroupKFold
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 from nas3d.ct.cohort.listing import Entry
-from nas3d.ct.metrics import Cases
 from nas3d.errors import Nas3dError
 
 FOLDS = 5
@@ -47,6 +41,28 @@ def assign_folds(labels: Sequence[str], patients: Sequence[str]) -> np.ndarray:
     return folds
 
 
+def _folds_of_findings(entries: Sequence[Entry]) -> np.ndarray:
+    """Patients with the rarest findings are dealt first, to the fold with fewest like them."""
+    names, groups = np.unique([entry.patient for entry in entries], return_inverse=True)
+    if len(names) < 2 * FOLDS:
+        raise Nas3dError(f"there are {len(names)} usable patients; a split needs {2 * FOLDS}")
+    has = np.zeros((len(names), len(entries[0].findings) + 1), bool)
+    np.logical_or.at(has, groups, [[*map(bool, e.findings.values()), True] for e in entries])
+    weights = has / np.maximum(has.sum(0), 1) ** 2
+    order = np.random.default_rng(0).permutation(len(names))
+    counts, folds = np.zeros((FOLDS, has.shape[1])), np.zeros(len(names), int)
+    for patient in sorted(order, key=lambda patient: -weights[patient].max()):
+        folds[patient] = np.argmin(counts @ weights[patient])
+        counts[folds[patient]] += has[patient]
+    return folds[groups]
+
+
+def _folds(entries: Sequence[Entry]) -> np.ndarray:
+    if entries[0].findings:
+        return _folds_of_findings(entries)
+    return assign_folds([e.label for e in entries], [e.patient for e in entries])
+
+
 def split_of_fold(fold: int, test_fold: int = 0) -> str:
     return {0: "test", 1: "val"}.get((fold - test_fold) % FOLDS, "train")
 
@@ -54,39 +70,13 @@ def split_of_fold(fold: int, test_fold: int = 0) -> str:
 def freeze(entries: Sequence[Entry]) -> list[tuple[str, int | None]]:
     """Each scan's split, and its fold unless the user gave the splits."""
     if not entries[0].split:
-        folds = assign_folds([e.label for e in entries], [e.patient for e in entries])
-        return [(split_of_fold(fold), fold) for fold in folds.tolist()]
+        return [(split_of_fold(fold), fold) for fold in _folds(entries).tolist()]
     splits = [entry.split for entry in entries]
     training = [index for index, split in enumerate(splits) if split == "train"]
     if not training:
         raise Nas3dError("no usable scan has the split 'train'")
     if "val" not in splits:
-        chosen = [entries[index] for index in training]
-        folds = assign_folds([e.label for e in chosen], [e.patient for e in chosen])
+        folds = _folds([entries[index] for index in training])
         for index in np.array(training)[folds == 0]:
             splits[index] = "val"
     return [(split, None) for split in splits]
-
-
-def shortcut_auc(facts: np.ndarray, labels: np.ndarray, patients: Sequence[str]) -> float | None:
-    """The cross-validated AUC from `facts` alone, by the better of a forest and a line."""
-    if (facts == facts[0]).all():
-        return 0.5
-    forest = RandomForestClassifier(30, min_samples_leaf=1 + len(labels) // 25, random_state=0)
-    models = (forest, make_pipeline(StandardScaler(), LogisticRegression()))
-    aucs = []
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about rare classes, whose folds are passed over here
-        folds = StratifiedGroupKFold(min(FOLDS, len(set(patients)), np.bincount(labels).max()))
-        for fit, held in folds.split(facts, labels, patients):
-            if set(labels[fit]) == set(labels[held]) == set(labels):
-                probabilities = [
-                    m.fit(facts[fit], labels[fit]).predict_proba(facts[held]) for m in models
-                ]
-                aucs.append(
-                    [
-                        Cases.of_scans(labels[held], each, held).point()["auc"]
-                        for each in probabilities
-                    ]
-                )
-    return round(float(np.mean(aucs, axis=0).max()), 3) if aucs else None

@@ -6,13 +6,14 @@ import os
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypedDict
 
 import numpy as np
 
 from nas3d.artifacts.files import read_json, settle, write_json
-from nas3d.ct.cohort.labels import positive_class
+from nas3d.ct.cohort.labels import finding_classes, is_healthy, positive_class
 from nas3d.ct.cohort.listing import LeftOut
 from nas3d.ct.preprocessing import Preprocessing
 from nas3d.ct.sheets import write_sheet
@@ -21,6 +22,7 @@ from nas3d.errors import Nas3dError
 INDEX = "cohort.json"
 VOLUMES = "volumes.f16"
 ACCOUNTS = "accounts.csv"
+UNLABELLED = "unlabelled"  # the split of a scan whose finding is not known
 FILES = (VOLUMES, ACCOUNTS, INDEX)
 
 
@@ -40,6 +42,8 @@ class Row(_Listed, total=False):
     survey: dict[str, Any]
     traits: dict[str, float]
     study: str
+    findings: dict[str, bool | None]
+    facts: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,28 @@ class Cohort:
     given_window: list[float] | None = None
     checksums: list[int] = field(default_factory=list)
     """Of each cached volume."""
+    findings: dict[str, dict[str, float | None]] = field(default_factory=dict)
+    """If there are several, each one's `shortcuts`. The classes then say if a scan has any."""
+
+    def targets(self) -> list[Cohort]:
+        """The cohort itself, or for each finding, the cohort whose labels are that finding's."""
+        return [self._of_finding(name) for name in self.findings] or [self]
+
+    def _of_finding(self, name: str) -> Cohort:
+        classes, scans = finding_classes(name), []
+        for row in self.scans:
+            mark = row["findings"][name]
+            split = UNLABELLED if mark is None else row["split"]
+            scans.append(row | {"label": classes[bool(mark)], "split": split})
+        shortcuts = self.findings[name]
+        return replace(
+            self, classes=classes, positive=name, scans=scans, shortcuts=shortcuts, findings={}
+        )
+
+    @property
+    def has_healthy_class(self) -> bool:
+        """Whether the first class is the absence of what the others have."""
+        return self.positive == self.classes[-1] or is_healthy(self.classes[0])
 
     def save(self, folder: Path, volumes: Iterable[np.ndarray]) -> None:
         """`volumes` are float16, one for each scan, at the preprocessing's `size`."""
@@ -108,3 +134,12 @@ class Cohort:
                 if not whole:
                     raise Nas3dError(f"{folder / VOLUMES} is damaged: restore it, or make it again")
         return volumes
+
+
+def read_cohort(folder: Path) -> Cohort:
+    """As `Cohort.load`, but only once while its files stay as they are."""
+    stamps = [(folder / name).stat() for name in (INDEX, VOLUMES)]
+    return _remembered(folder.resolve(), *((stamp.st_mtime_ns, stamp.st_size) for stamp in stamps))
+
+
+_remembered = lru_cache(16)(lambda folder, *_: Cohort.load(folder))

@@ -50,8 +50,13 @@ def read_nifti(path: Path) -> Scan:
     return Scan(np.ascontiguousarray(voxels), affine[2::-1], affine[3])
 
 
-def write_nifti(path: Path, values: np.ndarray, scan: Scan) -> None:
-    """`values` on the grid of `scan`. Only geometry is copied, so it names no patient."""
+def write_nifti(path: Path, values: np.ndarray, scan: Scan, steps: int | None = None) -> None:
+    """`values` on the grid of `scan`. Only geometry is copied, so it names no patient.
+
+    Values from 0 to 1 can be stored in so many `steps`, which is smaller and far quicker.
+    """
+    if steps:
+        values = np.multiply(values, steps, out=np.empty(values.shape, "i2"), casting="unsafe")
     axes = np.eye(3) if scan.axes_mm is None else scan.axes_mm[::-1]
     origin = np.zeros(3) if scan.origin_mm is None else scan.origin_mm
     affine = np.eye(4)
@@ -60,4 +65,5 @@ def write_nifti(path: Path, values: np.ndarray, scan: Scan) -> None:
     image.set_qform(affine, "scanner")
     image.set_sform(affine, "scanner")
     image.header.set_xyzt_units("mm")
+    image.header.set_slope_inter(1 / steps if steps else None, 0 if steps else None)
     image.to_filename(path)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -67,6 +68,24 @@ class Scan:
         """A view of the voxels, or of a `volume` on their grid, in the standard orientation."""
         order, flips = self._turn
         return (self.voxels if volume is None else volume).transpose(order)[flips]
+
+    def upright_box(self, centre: np.ndarray, half: np.ndarray) -> tuple[list[float], list[float]]:
+        """A box's `centre` and `half` sides in the stored voxels, in the upright ones."""
+        order, flips = self._turn
+        turned = centre[order].astype(float)
+        for axis in (axis for axis, flip in enumerate(flips) if flip.step < 0):
+            turned[axis] = self.voxels.shape[order[axis]] - 1 - turned[axis]
+        return turned.tolist(), half[order].tolist()
+
+    def stored_axis(self, upright: int) -> int:
+        return self._turn[0][upright]
+
+    def stored_voxel(self, upright: Sequence[int]) -> np.ndarray:
+        order, flips = self._turn
+        voxel = np.array(upright)
+        for axis in (axis for axis, flip in enumerate(flips) if flip.step < 0):
+            voxel[axis] = self.voxels.shape[order[axis]] - 1 - voxel[axis]
+        return voxel[np.argsort(order)]
 
     def as_stored(self, upright: np.ndarray) -> np.ndarray:
         order, flips = self._turn

@@ -192,7 +192,7 @@ class Rig:
         if self.lenses is None:
             return None
         places = self._maps[0][0]
-        mask = ((places < -1) | (places > self.size[::-1])).any(2)
+        mask = np.asarray(((places < -1) | (places > self.size[::-1])).any(2))
         return mask if mask.any() else None
 
     def source_pixels(self) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""The default CT search, which chooses among families of networks."""
