@@ -16,6 +16,7 @@ from nas3d.stereo.camera.check import check_views
 from nas3d.stereo.camera.formats import read_calibration
 from nas3d.stereo.datasets.layouts import find_pairs
 from nas3d.stereo.evaluation import score_pairs
+from nas3d.stereo.metrics import disparity_errors
 
 LENSES = {"plumb_bob": (-0.2, 0.08, 1e-3, -1e-3, 0), "fisheye": (0.05, -0.02, 0.01, 0)}
 TURNS = [cv2.Rodrigues(np.radians(angles))[0] for angles in ((1, -1.5, 0.8), (-1.2, 1, -1))]
@@ -89,8 +90,22 @@ def check(_: Path) -> None:
             faults[f"{rows} rows up"] = left[:-rows], right[rows:]
         for name, views in faults.items():
             finding = check_views(views, 1, 192)
-            caught.setdefault(name, []).append(bool(finding and (finding.fatal or name == "good")))
+            caught.setdefault(name, []).append(bool(finding and (finding.fatal or finding.message)))
     table(["Pairs", "Flagged", "Of"], {name: [sum(x), len(x)] for name, x in caught.items()}, 0)
+
+
+def drift(folder: Path) -> None:
+    """Each pair as it is, and with its right view 3 rows lower."""
+    model, rows = partial(nas3d.load, bundle(folder), "cpu"), {}
+    for name, pairs in stereo_sets().items():
+        figures = []
+        for pair in (files.read() for files in pairs[:4]):
+            lower = np.pad(pair.right[:-3], ((3, 0), (0, 0), (0, 0)), "edge")
+            cases = ((pair.right, False), (pair.right, True), (lower, False), (lower, True))
+            found = (model(check=check)(pair.left, right).disparity for right, check in cases)
+            figures.append([disparity_errors(each, pair.scored)["bad2"] for each in found])
+        rows[name] = np.mean(figures, axis=0)
+    table(["Bad-2 %", "Aligned", "Checked", "3 rows out", "Corrected"], rows)
 
 
 def adapt(folder: Path, truth: bool) -> None:
@@ -112,4 +127,5 @@ def adapt(folder: Path, truth: bool) -> None:
 
 if __name__ == "__main__":
     adaptations = {"adapt": partial(adapt, truth=False), "adapt-truth": partial(adapt, truth=True)}
-    run_parts(__doc__, {"depth": depth, "confidence": confidence, "check": check} | adaptations)
+    parts = {"depth": depth, "confidence": confidence, "check": check, "drift": drift}
+    run_parts(__doc__, parts | adaptations)

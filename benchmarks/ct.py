@@ -1,107 +1,99 @@
 """The CT figures of docs/benchmarks.md.
 
-    NAS3D_DATA=FOLDER python benchmarks/ct.py RUNS [PART ...] [--seeds 3] [--minutes 15]
+    NAS3D_DATA=DATA python benchmarks/ct.py RUNS [PART ...] [--minutes 15] [--set KEY=VALUE ...]
 
-FOLDER holds ct/adrenalmnist3d_64.npz and ct/nodules. RUNS keeps the runs, so the benchmark resumes,
-and two processes can share it if they take different parts. Each run has one thread.
+DATA/ct holds adrenalmnist3d_64.npz, nodules and head. A part may also be the folder of any cohort
+with labels.csv and lesions.csv. RUNS keeps the runs, so the benchmark resumes. Each has one thread.
 """
 
 import argparse
 import json
 import os
 import resource
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
+import torch
 
 import nas3d
-from nas3d.ct.cohort.store import Cohort
-from nas3d.ct.intervals import percentiles
-from nas3d.ct.metrics import Cases
-from nas3d.ct.predictions import tested_cases
-from nas3d.ct.scans.nifti import write_nifti
-from nas3d.ct.scans.phantoms import SPACING_MM, phantom
+from nas3d.artifacts.config import parse_overrides
+from nas3d.ct.cam.maps import faithful_map, on_scan, peak_of
+from nas3d.ct.families.contest import family_task
+from nas3d.ct.families.family import CACHE
+from nas3d.ct.families.task import FamiliesTask
+from nas3d.ct.families.verdict import best_of_each, read_verdict
+from nas3d.ct.lesions import LesionSheet
+from nas3d.ct.metrics import Cases, auc_difference
+from nas3d.ct.predictions import tested
+from nas3d.ct.scans.phantoms import SHAPE, SPACING_MM, phantom
+from nas3d.train.finished import TrainedRun
 
-RIVALS: dict[str, dict[str, Any]] = {
-    "searched": {},
-    "random": {"strategy": "random"},
-    **{name: {"space": name} for name in ("resnet3d101", "densenet3d121", "mc3_18")},
+COHORTS: dict[str, dict[str, Any]] = {
+    "adrenal": {"data": "adrenalmnist3d_64.npz"},
+    "crops": {"data": "nodules", "k_fold": True},
+    "head": {"data": "head/labels.csv"},
 }
-PARTS = (*RIVALS, "nodules", "phantoms")
 
 
-def train(run: Path, seed: int, minutes: float, **keys: Any) -> Mapping[str, Any]:
-    return nas3d.search("ct", run, seed=seed, minutes=minutes, threads=1, device="cpu", **keys)
-
-
-def tested(run: Path) -> Cases:
-    return tested_cases(run)[1]
-
-
-def difference(first: list[Cases], second: list[Cases]) -> str:
-    """Of mean AUCs, with an interval from the same resamples of patients."""
-    points = [np.mean([cases.point()["auc"] for cases in side]) for side in (first, second)]
-    draws = [np.mean([cases.resampled_auc() for cases in side], 0) for side in (first, second)]
-    return f"{points[0] - points[1]:+.3f} {percentiles(draws[0] - draws[1])}"
-
-
-def adrenal(runs: Path, data: Path, name: str, seeds: int, minutes: float) -> None:
-    folders = [runs / f"{name}-{seed}" for seed in range(seeds)]
-    keys = RIVALS[name] | {"data": data / "ct/adrenalmnist3d_64.npz"}
-    for seed, folder in enumerate(folders):
-        result = train(folder, seed, minutes, **keys)
-        print(
-            f"adrenal, {name}, seed {seed}: test AUC {result['test']['auc']} "
-            f"{result['test']['auc_ci']}, {result['params']:,} parameters, "
-            f"{result['latency']['median_ms']} ms, {result['steps']} steps"
-        )
-    searched = [runs / f"searched-{seed}" for seed in range(seeds)]
-    if name != "searched" and all((run / "result.json").exists() for run in searched):
-        gap = difference([*map(tested, searched)], [*map(tested, folders)])
-        print(f"adrenal, searched less {name}: {gap}")
-
-
-def nodules(runs: Path, data: Path, seeds: int, minutes: float) -> None:
-    folders = [runs / f"nodules-{seed}" for seed in range(seeds)]
-    for seed, folder in enumerate(folders):
-        test = train(folder, seed, minutes, data=data / "ct/nodules", k_fold="yes")["test"]
-        print(f"nodules, seed {seed}: AUC {test['auc']} {test['auc_ci']} on {test['n']} cases")
-    scans = sorted(Cohort.load(folders[0] / "cohort").scans, key=lambda scan: scan["hash"])
-    sizes = np.log([scan["survey"]["object_size"] for scan in scans])
-    size_alone = Cases.of_scans(
-        [int(scan["label"] == "malignant") for scan in scans],
-        np.column_stack([-sizes, sizes]),
-        [scan["patient"] for scan in scans],
+def search(run: Path, **keys: Any) -> None:
+    start = time.monotonic()
+    result: Any = nas3d.search("ct", run, **{"threads": 1, "device": "cpu", "report": False} | keys)
+    print(
+        f"{run.name}: test AUC {result['test']['auc']} {result['test']['auc_ci']}, "
+        f"{result['arch'].get('family', '')}, {result['latency']['median_ms']} ms, "
+        f"{(time.monotonic() - start) / 60:.1f} minutes"
     )
-    gap = difference([*map(tested, folders)], [size_alone])
-    print(f"nodules, size alone: AUC {size_alone.point()['auc']:.4f}; searched less size: {gap}")
 
 
-def phantoms(runs: Path, seeds: int, minutes: float) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        file, out = Path(scratch, "synthetic.nii"), Path(scratch, "cam")
-        for seed in range(seeds):
-            bundle, hits = runs / f"phantoms-{seed}/bundle", 0
-            train(bundle.parent, seed, minutes)
-            for index in range(200):
-                scan, lesion = phantom(np.random.default_rng([10**6, index]), lesion=True)
-                write_nifti(file, scan.voxels, scan)
-                peak = nas3d.cam(bundle, file, out, target="lesion", overwrite=True)["peak_voxel"]
-                hits += bool(peak and lesion[tuple(peak[::-1])])
-            print(f"synthetic phantoms, seed {seed}: CAM's peak in {hits} of 200 unseen lesions")
-        time_a_large_series(bundle, Path(scratch))
+def each_family(run: Path) -> None:
+    """The test AUC of each family's best network, as a mean over the folds that tried it."""
+    trained, aucs = TrainedRun.open(run), dict[str, list[float]]()
+    if not isinstance(trained.task, FamiliesTask):
+        return
+    for task in trained.task.folds():
+        best = {m.family: m for m in best_of_each(run, read_verdict(task.contest_folder))[::-1]}
+        for name, member in best.items():
+            family = family_task(task, member.arch, trained.config)
+            logits = family.logits(family.network(run / member.folder, member.arch), "test")
+            aucs.setdefault(name, []).append(task.metrics_of(*logits)["auc"])
+    shutil.rmtree(run / CACHE)
+    print(f"{run.name}, alone:", ", ".join(f"{k} {np.mean(x):.3f}" for k, x in aucs.items()))
+
+
+def against_size(run: Path) -> None:
+    scans = sorted(TrainedRun.open(run).task.cohort.scans, key=lambda scan: scan["hash"])  # type: ignore[attr-defined]
+    sizes, ours = np.log([scan["survey"]["object_size"] for scan in scans]), tested(run)[1]
+    size = Cases.of_scans(ours.labels.tolist(), np.c_[-sizes, sizes], ours.patients.tolist())
+    print(
+        f"size alone: AUC {size.point()['auc']:.3f}; less that: {auc_difference(ours.cases, size)}"
+    )
+
+
+def peaks(run: Path, lesions: Path) -> None:
+    """On the marked test scans. With folds, the bundle has learnt from their labels."""
+    model, rows = nas3d.load(run / "bundle"), TrainedRun.open(run).task.cohort.scans  # type: ignore[attr-defined]
+    rows = [row for row in rows if row["split"] == "test"]
+    sheet, hits = LesionSheet(lesions, [(row["source"], row["patient"]) for row in rows]), []
+    for index in sheet.rows:
+        found = model(rows[index]["source"])
+        peak = peak_of(on_scan(model, found, faithful_map(model, found, rows[index]["label"])))
+        marks = sheet.marks(index, found.scan)
+        hits.append(
+            bool(peak) and any(mark.holds(peak or (), found.scan.spacing) for mark in marks)
+        )
+    print(f"{run.name}: the map's peak is at the lesion in {sum(hits)} of {len(hits)} test scans")
 
 
 def time_a_large_series(bundle: Path, scratch: Path) -> None:
-    voxels = phantom(np.random.default_rng(0), lesion=True)[0].voxels
-    steps = np.multiply(voxels.shape, SPACING_MM) / (300, 512, 512)
+    voxels = phantom(np.random.default_rng(0), lesion=True, small=True)[0].voxels
+    steps = np.multiply(SHAPE, SPACING_MM) / (300, 512, 512)
     (scratch / "series").mkdir()
     writer, rng = sitk.ImageFileWriter(), np.random.default_rng(0)
     writer.KeepOriginalImageUIDOn()
@@ -126,17 +118,29 @@ def time_a_large_series(bundle: Path, scratch: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("runs", type=Path)
-    parser.add_argument("parts", nargs="*", default=PARTS, help=", ".join(PARTS))
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("parts", nargs="*", default=[*COHORTS, "series"])
     parser.add_argument("--minutes", type=float, default=15)
+    parser.add_argument("--set", nargs="*", default=[], help="such as strategy=random")
     args = parser.parse_args()
+    torch.set_num_threads(1)
+    keys, data = parse_overrides(args.set) | {"minutes": args.minutes}, os.environ["NAS3D_DATA"]
     for part in args.parts:
-        if part == "phantoms":
-            phantoms(args.runs, args.seeds, args.minutes)
-        elif part == "nodules":
-            nodules(args.runs, Path(os.environ["NAS3D_DATA"]), args.seeds, args.minutes)
-        else:
-            adrenal(args.runs, Path(os.environ["NAS3D_DATA"]), part, args.seeds, args.minutes)
+        run = args.runs / "-".join([Path(part).name, *args.set])
+        if part == "series":
+            search(run, **keys | {"minutes": 1.5, "phantoms": 200, "k_fold": False})
+            with tempfile.TemporaryDirectory() as scratch:
+                time_a_large_series(run / "bundle", Path(scratch))
+            continue
+        own = COHORTS.get(part, {"data": Path(part, "labels.csv").resolve()})
+        search(run, **keys | own | {"data": Path(data, "ct", own["data"])})
+        each_family(run)
+        if part == "crops":
+            against_size(run)
+        elif part != "adrenal":
+            peaks(
+                run,
+                Path(data, "ct/head/slices.csv") if part == "head" else Path(part, "lesions.csv"),
+            )
 
 
 if __name__ == "__main__":

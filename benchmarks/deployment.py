@@ -2,7 +2,7 @@
 
     NAS3D_DATA=DATA python benchmarks/deployment.py FOLDER [PART ...]
 
-`ct` needs the runs searched-0 to searched-2 of benchmarks/ct.py in FOLDER.
+`ct` needs the run `adrenal` of benchmarks/ct.py in FOLDER.
 """
 
 import os
@@ -10,10 +10,11 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
-from common import SCORED_SIZE, command, data, errors, extracted, matcher, run_parts, table
+from common import SCORED_SIZE, data, errors, extracted, matcher, run_parts, table
 from scipy.stats import spearmanr
 
 import nas3d
@@ -25,6 +26,7 @@ from nas3d.extraction.subnets import Subnets
 from nas3d.stereo.datasets.bundled import motorcycle
 from nas3d.train.finished import TrainedRun
 
+_FRAMES = 60
 BACKENDS = {"fp32": "cpu", "fp16": "torch-cpu", "int8": "torch-cpu"}  # the last two emulate
 
 
@@ -38,15 +40,16 @@ def stereo(folder: Path) -> None:
 
 
 def ct(folder: Path) -> None:
-    rows: dict[str, list[float]] = {precision: [] for precision in PRECISIONS}
-    for run in sorted(folder.glob("searched-?")):
-        for precision, row in rows.items():
-            out = extracted(
-                folder / f"{run.name}-{precision}", run=run, latency="1s", precision=precision
-            )
-            scans = data() / "ct/adrenalmnist3d_64.npz"
-            row.append(nas3d.load(out, BACKENDS[precision]).evaluate(scans)["auc"])
-    table(["Test AUC", "Seed 0", "Seed 1", "Seed 2"], rows, 4)
+    rows, scans = {}, data() / "ct/adrenalmnist3d_64.npz"
+    for precision in PRECISIONS:
+        options: dict[str, Any] = {
+            "run": folder / "adrenal",
+            "latency": "60s",
+            "precision": precision,
+        }
+        out = extracted(folder / f"adrenal-{precision}", **options)
+        rows[precision] = [nas3d.load(out, BACKENDS[precision]).evaluate(scans)["auc"]]
+    table(["Adrenal", "Test AUC"], rows, 4)
 
 
 def latency(folder: Path) -> None:
@@ -65,44 +68,30 @@ def latency(folder: Path) -> None:
 
 
 def stream(folder: Path) -> None:
+    """Depth for each frame, from arrays and from a raw video whose lenses need rectifying."""
     views, rows = [cv2.resize(view, (768, 384)) for view in motorcycle()[:2]], {}
-    with tempfile.TemporaryDirectory(dir=folder) as name:
-        scratch = Path(name)
-        for count in (20, 200):
-            for side, view in enumerate(views):
-                (frames := scratch / f"{count}/{side}").mkdir(parents=True)
-                for number in range(count):
-                    cv2.imwrite(str(frames / f"{number}.png"), np.roll(view, number, 1))
-        for budget in ("30ms", "100ms"):
-            bundle = extracted(folder / budget, latency=budget)
-            model = nas3d.load(bundle, "cpu")
+    lens, distortion = np.array([[700.0, 0, 384], [0, 700, 192], [0, 0, 1]]), [-0.02, 0, 0, 0, 0]
+    raw = {"M1": lens, "M2": lens, "D1": distortion, "D2": distortion, "R": np.eye(3)}
+    raw |= {"T": [-0.12, 0, 0], "image_width": 768, "image_height": 384}
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        video = str(Path(scratch, "raw.avi"))
+        writer = cv2.VideoWriter(video, cv2.VideoWriter.fourcc(*"MJPG"), 30, (2 * 768, 384))
+        for number in range(_FRAMES):
+            writer.write(np.hstack([np.roll(view, number, 1) for view in views]))
+        writer.release()
+        for budget in ("15ms", "30ms", "100ms"):
+            model = nas3d.load(
+                extracted(folder / budget, latency=budget), focal=700, baseline="12cm"
+            )
             calls = {
                 "graph": partial(model.runner, model.runner.inputs),
-                "call": partial(model, *views),
+                "depth": partial(lambda own: own(*views).depth, model),
             }
             row = [timing.median_ms for timing in time_in_turn(calls, 60).values()]
-            start = time.perf_counter()
-            frame_count = sum(1 for _ in model.stream(sorted((scratch / "200").iterdir())))
-            row.append(1e3 * (time.perf_counter() - start) / frame_count)
-            for extra in (["--write=disparity"], [], ["--focal=700", "--baseline=12cm"]):
-                few, many = (
-                    command("predict", bundle, *sorted((scratch / str(count)).iterdir()), *extra,
-                            "--backend=cpu", "--overwrite", f"--out={scratch / 'out'}")
-                    for count in (20, 200)
-                )  # fmt: skip
-                row.append(1e3 * (many["seconds"] - few["seconds"]) / 180)
-            print(
-                {
-                    n: (round(r["seconds"], 1), round(r["peak_gb"], 3))
-                    for n, r in ((20, few), (200, many))
-                }
-            )
-            rows[budget] = row
-    table(
-        ["ms a frame", "Graph", "Call", "stream()", "predict: disparity", "predict", "with depth"],
-        rows,
-        1,
-    )
+            frames = nas3d.load(folder / budget, calib=raw).stream([video])
+            ends = [time.perf_counter() for _, found in frames if found.depth is not None]
+            rows[budget] = [*row, 1e3 * np.median(np.diff(ends))]
+    table(["ms a frame", "Graph", "model(left, right).depth", "model.stream"], rows, 1)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""EASNet's and FADNet++'s figures in docs/benchmarks.md. Run `speed` on an idle machine.
+"""The published systems' figures in docs/benchmarks.md. Run `speed` on an idle machine.
 
-NAS3D_DATA=DATA python benchmarks/papers.py FOLDER [PART ...]
+NAS3D_DATA=DATA [MINUTES=45] python benchmarks/papers.py FOLDER [PART ...]
 """
 
+import os
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,16 +17,7 @@ from nas3d.backends.registry import local_target, open_runner
 from nas3d.backends.timing import time_in_turn
 from nas3d.extraction.subnets import Subnets
 from nas3d.train.config import fresh_space, load_config
-from nas3d.train.finished import TrainedRun
 
-# Minutes on one core, with 15 real scenes, are too few for the papers' recipes.
-_QUICK = {"optimizer": "muon", "learning_rate": 4e-3, "decay": "linear", "scored_subnets": 2}
-_QUICK |= {"geometry": "varied", "real_share": 0.5, "max_disparity": 80, "loss": "robust"}
-_QUICK |= {"lighten": "no", "shards": 1, "calibration_batches": 12, "precision": "auto"}
-LEARNERS: dict[str, dict[str, Any]] = {
-    "easnet": _QUICK | {"crop": "96x288", "steps": 400, "strategy": "elastic", "phases": [{}]},
-    "fadnetpp": _QUICK | {"space_options": {"variant": "s"}, "crop": "128x256", "steps": 1600},
-}
 NETWORKS = {
     "Default, largest": ("stereo", {}, 1),
     "EASNet, smallest": ("easnet", {}, 0),
@@ -64,25 +56,17 @@ def speed(_: Path) -> None:
 
 
 def learn(folder: Path, name: str) -> None:
-    keys = LEARNERS[name] | {
-        "data": data() / "middlebury/2006",
-        "validation_share": 0.25,
-        "report": "no",
-    }
-    if name == "easnet":  # its smallest subnet alone
-        keys["pinned"] = fresh_space(*load_config(name, {})).smallest()
-    result = nas3d.search(name, folder / name, threads=1, device="cpu", **keys)
-    assert result["kind"] == "supernet"
-    truths = [
-        b["disparity"].numpy() for b in TrainedRun.open(folder / name).task.validation_batches()
-    ]
-    known = [truth[np.isfinite(truth)] for truth in truths]
-    rows = {"the network": [result["smallest"]["epe"]]}
-    overall = np.median(np.concatenate(known))
-    rows["the best constant"] = [np.mean([np.abs(x - overall).mean() for x in known])]
-    rows["each pair's own"] = [np.mean([np.abs(x - np.median(x)).mean() for x in known])]
-    table([f"{name}, {result['steps']} steps", "Validation EPE"], rows)
+    minutes = float(os.environ.get("MINUTES", 30 if name == "covidnet3d" else 45))
+    source = "ct/adrenalmnist3d_64.npz" if name == "covidnet3d" else "middlebury/2006"
+    keys = {"data": data() / source, "minutes": minutes, "threads": 1, "report": False}
+    result: Any = nas3d.search(name, folder / name, device="cpu", **keys)
+    title = f"{name}, {minutes:g} minutes, {result['steps']} steps"
+    if name == "covidnet3d":
+        table([title, "Test AUC"], {"S": [result["test"]["auc"]]}, 3)
+    else:
+        table([title, "Validation EPE"], {k: [result[k]["epe"]] for k in ("smallest", "largest")})
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {"speed": speed} | {name: partial(learn, name=name) for name in LEARNERS})
+    learners = {name: partial(learn, name=name) for name in ("easnet", "fadnetpp", "covidnet3d")}
+    run_parts(__doc__, {"speed": speed} | learners)

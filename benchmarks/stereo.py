@@ -110,7 +110,7 @@ def sizes(folder: Path) -> None:
     for height, width, reach, threads in SIZES:
         cv2.setNumThreads(threads)
         size, views = f"{height}x{width}", views_and_feeds(height, width)[0]
-        options = {"like": folder / "30ms", "size": size, "max_disparity": reach}
+        options: dict[str, Any] = {"like": folder / "30ms", "size": size, "max_disparity": reach}
         bundle = extracted(folder / f"30ms-{size}-{reach}", **options)
         calls: dict[str, Any] = {
             "ours": partial(nas3d.load(bundle, "cpu", threads), *views),

@@ -11,3 +11,11 @@ weight_decay: 0.05
 temperature: [1, 1]
 logit_rate: 3e-4
 candidates: 10
+# Given `minutes`: smaller volumes and batches, fewer candidates, and rates for few steps.
+short:
+  volume: 32x32x32
+  batch_size: 16
+  calibration_batches: 8
+  learning_rate: 5e-3
+  logit_rate: 1e-2
+  candidates: 2

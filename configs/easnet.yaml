@@ -26,3 +26,26 @@ validation_share: 0.05
 validation_scenes: 0
 calibration_batches: 100
 lighten: true
+# Given `minutes`: nas3d's optimiser, loss and scenes, on crops that are wider than their disparities.
+short:
+  phases:
+    - {epochs: 50, loss_weights: *weights}
+    - {epochs: 10, rate: 0.2, loss_weights: *weights, unlock: kernel}
+    - {epochs: 10, rate: 0.2, loss_weights: *weights, unlock: depth}
+    - {epochs: 10, rate: 0.2, loss_weights: *weights, unlock: expand, sort_channels: true}
+    - {epochs: 20, rate: 0.2, loss_weights: *weights, unlock: scales}
+  learning_rate: 1e-2
+  batch_size: 2
+  crop: 96x288
+  optimizer: muon
+  decay: linear
+  weight_decay: 0.02
+  precision: auto
+  loss: robust
+  shards: null
+  lighten: false
+  max_disparity: 96
+  geometry: varied
+  real_share: 0.5
+  validation_share: 0.25
+  calibration_batches: 6

@@ -36,7 +36,7 @@ def search(result: SearchResult) -> str:
             f"{result['skipped_steps']} of them skipped for lack of labels\n"
             f"Validation, smallest subnet: {wording.main_metrics(result['smallest'])}\n"
             f"Validation, largest subnet:  {wording.main_metrics(result['largest'])}"
-        )
+        ) + "".join(f"\n{text}. Give it more time." for text in result.get("unlearnt", ()))
     lines, of_task = (
         [extract(result, Path(result["run"], "bundle"))],
         cast(Mapping[str, Any], result),

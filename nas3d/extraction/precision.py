@@ -17,6 +17,7 @@ from onnxruntime.transformers.onnx_model import OnnxModel
 from nas3d.backends.runner import Feeds
 from nas3d.backends.tensorrt_builder import KEPT_IN_FLOAT32
 
+_NARROW = 16  # output channels
 _HEAVY = {"Conv", "ConvTranspose", "MatMul", "Gemm"}
 _HARMLESS = {
     "Add", "Mul", "Relu", "LeakyRelu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh",
@@ -127,7 +128,7 @@ def _quantised(proto: onnx.ModelProto, examples: Iterable[Feeds], **options: Any
 
 def _integer_nodes(graph: onnx.GraphProto) -> list[str]:
     """The convolutions that are not sensitive, and the simple nodes from one of them to another."""
-    sensitive = set(_sensitive_convolutions(graph, least_channels=4))
+    sensitive = set(_sensitive_convolutions(graph, least_channels=4, only_heads=True))
     heavy = {node.name for node in graph.node if node.op_type == "Conv"} - sensitive
     constants = {"", *(item.name for item in graph.initializer)}
     needed: set[str] = set()
@@ -166,13 +167,18 @@ def _unshare_weights(graph: onnx.GraphProto) -> None:
         uses[name] += 1
 
 
-def _sensitive_convolutions(graph: onnx.GraphProto, least_channels: int) -> list[str]:
+def _sensitive_convolutions(
+    graph: onnx.GraphProto, least_channels: int, only_heads: bool = False
+) -> list[str]:
+    """Those with few inputs, and the last before a result, or of these the pointwise and narrow."""
     shapes = {item.name: item.dims for item in graph.initializer}
     final, names = {output.name for output in graph.output}, []
     for node in reversed(graph.node):
         gives_result = not final.isdisjoint(node.output)
         if node.op_type == "Conv":
-            if gives_result or shapes.get(node.input[1], (0, 0))[1] < least_channels:
+            outputs, inputs, *kernel = shapes.get(node.input[1], (0, 0, 1))
+            is_head = max(kernel) == 1 or outputs < _NARROW or not only_heads
+            if (gives_result and is_head) or inputs < least_channels:
                 names.append(node.name)
         elif gives_result:
             final.update(node.input)

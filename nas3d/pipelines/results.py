@@ -19,6 +19,8 @@ class SupernetResult(_Run):
     skipped_steps: int
     smallest: Metrics
     largest: Metrics
+    unlearnt: list[str]
+    """Which of them is no better than a constant, if any."""
 
 
 class Verdict(TypedDict):

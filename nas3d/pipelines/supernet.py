@@ -105,7 +105,9 @@ def train_supernet(
             write_scores(run, read_scores(start.folder))
             return result
         smallest, largest, *_ = score_subnets(run, plan["scored_subnets"], space, scoring)
-        return result | {"smallest": smallest["figures"], "largest": largest["figures"]}
+        ends = {"smallest": smallest["figures"], "largest": largest["figures"]}
+        said = {name: task.unlearnt(metrics) for name, metrics in ends.items()}
+        return result | ends | {"unlearnt": [f"The {k} subnet {x}" for k, x in said.items() if x]}
 
     return finish
 

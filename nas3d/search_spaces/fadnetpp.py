@@ -123,15 +123,15 @@ class NetS(nn.Module):
 
 
 class FADNetPP(nn.Module):
-    """The supernet of all ratios, or with a `variant` that network alone."""
+    """The supernet of all sizes up to the `largest`, or with a `variant` that network alone."""
 
     reach = 8 * SHIFTS
 
-    def __init__(self, variant: str = "") -> None:
+    def __init__(self, variant: str = "", largest: str = "full") -> None:
         super().__init__()
-        if variant and variant.lower() not in VARIANTS:
-            raise Nas3dError(f"variant must be one of {', '.join(VARIANTS)}, not '{variant}'")
-        ratios = [VARIANTS[variant.lower()]] if variant else VARIANTS.values()
+        if (last := (variant or largest).lower()) not in VARIANTS:
+            raise Nas3dError(f"a size must be one of {', '.join(VARIANTS)}, not '{last}'")
+        ratios = [own for own in VARIANTS.values() if own <= VARIANTS[last]][-1 if variant else 0 :]
         encoder, decoder = map(Choice, ("encoder", "decoder"), zip(*ratios, strict=True))
         widths = [encoder * 2 ** (n + 1) for n in range(6)]
         self.first, self.second = NetC(widths, decoder * 2), NetS(widths, decoder * 2)

@@ -107,6 +107,17 @@ class StereoTask(Task):
     def batch_elements(self) -> int:
         return self.options.batch_size * math.prod(self.options.crop)
 
+    def unlearnt(self, metrics: dict[str, float]) -> str | None:
+        plain = (batch["disparity"] for batch in self.validation_batches() if "hazard" not in batch)
+        truths = [truth[truth.isfinite()] for truth in plain]
+        constant = torch.cat(truths).median()
+        epe = sum(float((truth - constant).abs().mean()) for truth in truths) / len(truths)
+        if metrics["epe"] < epe:
+            return None
+        return (
+            f"is no better than a constant: its EPE is {metrics['epe']:.1f} px, against {epe:.1f}"
+        )
+
     def has_labels(self, batch: Batch) -> bool:
         return bool(batch["disparity"].isfinite().any())
 

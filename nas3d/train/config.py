@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,9 +28,11 @@ from nas3d.train.schedule import Decay, Phase
 from nas3d.train.task import Task
 
 SHIPPED_START = "shipped"
+SHORT = "short"  # the key of those that replace a config's own when it is given `minutes`
 _LENGTHS = ("steps", "minutes", "epochs")
 # These may change between the parts of a run. What the paths hold is checked by its hashes.
 _LOCAL = ("data", "start", "teacher", "device", "threads", "workers", "report", "release")
+log = logging.getLogger("nas3d")
 
 
 class Release(NamedTuple):
@@ -86,6 +89,11 @@ def load_config(name: str | Path, overrides: Mapping[str, Any]) -> tuple[Config,
     """A config file or shipped name. Its paths start at the file; those of `overrides` here."""
     path = find_config(name)
     values = read_config(path)
+    short = _short_recipe(values.pop(SHORT, None), str(name))
+    if overrides.get("minutes") is not None:
+        values |= short
+        if changed := ", ".join(key for key in short if key not in overrides):
+            log.info("to learn within minutes, the config's `short` recipe changes %s", changed)
     task_name = build(
         Config, {"task": {"task": DEFAULT_TASK, **values, **overrides}["task"]}, str(name)
     ).task
@@ -98,6 +106,12 @@ def load_config(name: str | Path, overrides: Mapping[str, Any]) -> tuple[Config,
     if sum(getattr(config, key) is not None for key in _LENGTHS) != 1:
         raise Nas3dError(f"{name}: set either 'steps' or 'minutes' or 'epochs'")
     return config, task
+
+
+def _short_recipe(given: object, source: str) -> dict[str, Any]:
+    if not isinstance(given := given or {}, dict):
+        raise Nas3dError(f"{source}: '{SHORT}' must be a mapping, such as {{batch_size: 2}}")
+    return given
 
 
 def parse_config(values: Mapping[str, Any], source: str) -> tuple[Config, Task]:

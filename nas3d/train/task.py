@@ -125,6 +125,10 @@ class Task(ABC):
         """The one number, from a network's validation metrics, that search lowers."""
         return metrics[self.objective]
 
+    def unlearnt(self, metrics: dict[str, float]) -> str | None:
+        """What to tell the user, if these validation metrics are no better than a constant's."""
+        return None
+
     def subnet(self, space: Space, arch: Arch, batches: Iterable[Batch] | None = None) -> nn.Module:
         return space.extract(arch, batches or self.calibration_batches(), self.apply)
 

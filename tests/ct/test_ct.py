@@ -170,3 +170,9 @@ def test_the_published_networks_export(name, millions):
     expected = network(volumes[:1]).logits.detach().numpy()
     assert logits == pytest.approx(expected, abs=2e-3)
     assert maps.mean((2, 3, 4)) == pytest.approx(logits, abs=1e-4)
+
+
+def test_covidnet3d_learns_through_its_search_and_retraining(scans, tmp_path):
+    keys = TINY_CT | {"space": "covidnet3d_s", "volume": "8x16x16", "steps": 12, "candidates": 1}
+    keys |= {"data": scans / "labels.csv", "batch_size": 8, "learning_rate": 5e-3}
+    assert nas3d.search("covidnet3d", tmp_path, **keys)["test"]["auc"] == 1

@@ -8,10 +8,11 @@ import onnx
 import pytest
 import safetensors.torch
 import torch
-from conftest import TINY, assert_same_run, command, curve, interrupt_after
+from conftest import TINY, assert_same_run, command, curve, interrupt_after, plain_folder
 
 import nas3d
 from nas3d import Nas3dError
+from nas3d.artifacts.config import find_config, read_config
 from nas3d.artifacts.tensors import load_tensors
 from nas3d.backends.parity import require_parity
 from nas3d.backends.registry import local_target, open_runner
@@ -26,6 +27,7 @@ from nas3d.stereo.data import check_batch
 from nas3d.stereo.loss import stereo_loss
 from nas3d.train.config import fresh_space, load_config
 from nas3d.train.elastic import Shrinking
+from nas3d.train.finished import TrainedRun
 from nas3d.train.schedule import moment
 
 BRIEF = TINY | {"steps": 5, "shards": 1, "scored_subnets": 2, "crop": "96x128"}
@@ -152,6 +154,21 @@ def test_easnet_passes_through_every_phase_and_resumes_exactly(tmp_path, monkeyp
         nas3d.search("easnet", tmp_path / "parts", **BRIEF)
     nas3d.search("easnet", tmp_path / "parts", **BRIEF)
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
+
+
+@pytest.mark.parametrize(("name", "steps"), [("easnet", 12), ("fadnetpp", 40)])
+def test_the_short_recipe_lowers_the_error(tmp_path, name, steps):
+    short = read_config(find_config(name))["short"]
+    assert load_config(name, {"minutes": 1})[0].optimizer == short["optimizer"] == "muon"
+    assert load_config(name, {"steps": 1})[0].optimizer != "muon"
+    keys = short | TINY | {"data": plain_folder(tmp_path / "pairs", 4), "scored_subnets": 2}
+    keys |= {"real_share": 1, "geometry": "kept", "validation_scenes": 0, "batch_size": 2}
+    result = nas3d.search(name, tmp_path / "run", **keys | {"steps": steps})
+    run = TrainedRun.open(tmp_path / "run")
+    fresh = fresh_space(run.config, run.task)
+    before = run.task.validate(run.task.subnet(fresh, fresh.largest()))
+    assert result["largest"]["epe"] < 0.6 * before["epe"]
+    assert "no better than a constant" in result["unlearnt"][0]  # as one wall is all there is
 
 
 def test_one_fadnet_trains_alone_on_a_lightened_step_and_extracts(tmp_path, caplog):

@@ -37,7 +37,7 @@ _STRETCH = 2  # of a trial's share, to reach its fewest steps
 _GUMBEL_SHARE = 0.1  # of the time that is left after the trials
 _ENCODER_SHARE = 0.4  # of the whole run's time that is left, as all folds and findings share it
 _GUESSING, _SOLVED = 0.95, 0.25  # of a guess's log loss
-_MOST_NETWORKS = 8  # that are trained in full
+_MOST_NETWORKS = 16  # that are trained in full
 log = logging.getLogger("nas3d")
 
 

@@ -49,7 +49,7 @@ class StereoNode(Node):
         self._newest: tuple[Any, Any] | None = None
         self._arrived, self._stopping = threading.Condition(), False
         self._counts = Counter[str](frames=0, late=0, without_depth=0)
-        self._problem, self._done_at, self._frame_ms = "", -_SILENCE_SECONDS, 0.0
+        self._problem, self._done_at, self.frame_ms = "", -_SILENCE_SECONDS, 0.0
 
         self._outlets = {
             self.create_publisher(kind, topic, 1): make for topic, (kind, make) in _OUTPUTS.items()
@@ -99,7 +99,7 @@ class StereoNode(Node):
                 self.get_logger().warning(f"no depth: {problem}")
             self._counts.update(frames=1, without_depth=bool(problem))
             self._problem, self._done_at = problem, time.monotonic()
-            self._frame_ms = 1e3 * (self._done_at - start)
+            self.frame_ms = 1e3 * (self._done_at - start)
 
     def _publish(self, left: Any, right: Any) -> str:
         """Returns why the frame has no depth, if it has none."""
@@ -135,7 +135,7 @@ class StereoNode(Node):
         values = {
             **self._counts,
             "unpaired": self._pairing.unpaired,
-            "frame_ms": f"{self._frame_ms:.1f}",
+            "frame_ms": f"{self.frame_ms:.1f}",
         }
         status = DiagnosticStatus(
             level=level, message=message, name=self.get_fully_qualified_name()
