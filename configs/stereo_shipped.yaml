@@ -2,11 +2,13 @@
 task: stereo
 space: elastic_stereo
 start: shipped
-start_share: 0.5
-seed: 2
-steps: 5000
-learning_rate: 3e-3
-pinned: {resolution: 1}
-real_share: 0.2
-validation_scenes: 16
-scored_subnets: 240
+grow: true
+seed: 3
+steps: 10000
+learning_rate: 5e-3
+pinned: {resolution: 1, refine.confidence: pixel}
+batch_size: 2
+crop: 256x512
+real_share: 0.25
+validation_scenes: 12
+scored_subnets: 160

@@ -78,6 +78,9 @@ def validation_metrics(
 
 
 def risk(metrics: dict[str, float]) -> float:
-    """Bad-2, plus penalties for missed obstacles and phantom ones where those were measured."""
+    """Bad-2, plus penalties for missed obstacles and phantom ones where those were measured.
+
+    A graph masks blank views, and much of clipped ones, whatever its network says of them.
+    """
     missed = 100 - metrics.get("thin", 100)
-    return metrics["bad2"] + 0.15 * missed + metrics.get("clipped", 0) + metrics.get("blank", 0)
+    return metrics["bad2"] + 0.15 * missed + 0.25 * metrics.get("clipped", 0)

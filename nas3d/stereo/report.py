@@ -22,8 +22,7 @@ from nas3d.train.task import Task
 _WORST_PX = 4
 _HAZARDS = {
     "thin": "It finds and trusts {:.0f}% of the pixels of synthetic poles, wires and railings.",
-    "blank": "Of a blank view, it trusts {:.1f}% before the check for evidence, which trusts none.",
-    "clipped": "Of overexposed pixels, {:.1f}% are trusted and wrong.",
+    "clipped": "Of overexposed pixels, at most {:.1f}% are trusted and wrong. Blank views get no depth.",
 }
 
 

@@ -36,7 +36,7 @@ _TRIALS_SHARE = 0.6  # of the time
 _STRETCH = 2  # of a trial's share, to reach its fewest steps
 _GUMBEL_SHARE = 0.1  # of the time that is left after the trials
 _ENCODER_SHARE = 0.4  # of the whole run's time that is left, as all folds and findings share it
-_GUESSING, _SOLVED = 0.95, 0.25  # of a guess's log loss
+_GUESSING, _SOLVED = 0.95, 0.1  # of a guess's log loss
 _MOST_NETWORKS = 16  # that are trained in full
 log = logging.getLogger("nas3d")
 
@@ -158,7 +158,7 @@ class Contest:
         for candidate in self._hopeful() if self._none_has_learnt(best) else [best]:
             changes: list[dict[str, Option]] = [{"window": name} for name in self.windows]
             if candidate.family == "local":
-                changes += [{"local.voxel": name} for name in ("fine", "coarse")]
+                changes = [{"local.voxel": "fine"}, *changes, {"local.voxel": "coarse"}]
             for change in changes:
                 arch = candidate.votes[0][0].arch | change | dict(self._pinned)
                 seen = [
@@ -236,8 +236,8 @@ class Contest:
             return Planned(
                 self._searched(family, self.plan["steps"])[0], self.plan["steps"], "full"
             )
-        step, (least, trial) = self._step(arch), family.trial_steps
-        if self._left / step < least:
+        step, trial = self._step(arch), family.trial_steps[1]
+        if self._left / step < min(trial, best.votes[0][0].steps) / 2:
             return None
         searched = min(_GUMBEL_SHARE * self._left / step / 2, trial / 2) / SEARCH_STEPS
         archs = self._searched(family, math.ceil(searched))
