@@ -27,12 +27,10 @@ from nas3d.stereo.sgbm import Sgbm
 
 SUBNETS = {
     "100ms": "--latency=100ms",  # first, so it pays for profiling the device
-    "smallest": "--arch=smallest",
     **{budget: f"--latency={budget}" for budget in ("15ms", "30ms", "60ms", "180ms")},
-    "largest": "--arch=largest",
 }
 SIZES = (  # height, width, maximum disparity and threads
-    (240, 320, 192, 1), (240, 320, 64, 1), (720, 1280, 192, 1), (1080, 1920, 192, 1),
+    (240, 320, 192, 1), (720, 1280, 192, 1), (1080, 1920, 192, 1),
     (384, 768, 192, 2),
 )  # fmt: skip
 PLOT = Path(__file__).parent.parent / "docs/frontier.svg"
@@ -41,9 +39,7 @@ PLOT = Path(__file__).parent.parent / "docs/frontier.svg"
 def extraction(folder: Path) -> None:
     os.environ["NAS3D_CACHE"], rows = str(folder / "cache"), {}
     for name, option in SUBNETS.items():
-        result = command(
-            "extract", option, "--backend=cpu", "--overwrite", f"--out={folder / name}"
-        )
+        result = command("extract", option, "--overwrite", f"--out={folder / name}")
         rows[name] = [
             result["seconds"],
             result["peak_gb"],

@@ -24,12 +24,14 @@ from nas3d.backends.timing import Timing, measure
 from nas3d.errors import Nas3dError
 from nas3d.extraction.latency import LatencyModel, Work
 from nas3d.extraction.subnets import Exported, Subnets
+from nas3d.extraction.workload import CONVOLUTION_KINDS
 from nas3d.space import Option, Space
 
 PROBES = 40
 _LEAST_PROBES = 16
 _PROBING_SECONDS = 110.0
 _PROBE_SECONDS = 0.3
+_LEAST_SHARE = 0.25  # of its time, that a convolution keeps on a rival
 
 
 def probe_archs(space: Space) -> Iterator[dict[str, Option]]:
@@ -105,15 +107,31 @@ class ThisMachine(Device):
 
 
 class Rival(Device):
-    """This machine on another backend or in another precision, `ratio` times as slow as `base`."""
+    """This machine on another backend or in another precision.
 
-    def __init__(self, base: Device, target: Target, ratio: float = 1.0) -> None:
+    It takes `ratio` times as long as `base` over that `work`. What it saves is put down to the
+    convolutions, as far as they can account for it.
+    """
+
+    def __init__(
+        self, base: Device, target: Target, ratio: float = 1.0, work: Work | None = None
+    ) -> None:
         self.subnets, self.target = base.subnets.like(target=target), target
-        self.conditions, self._base, self.ratio = conditions(target), base, ratio
+        self.conditions, self._base, self.ratio, self._work = conditions(target), base, ratio, work
 
     @property
     def latency(self) -> Callable[[Work], float]:
-        return lambda work: self.ratio * self._base.latency(work)
+        base, known = self._base.latency, self._work
+        if known is None:
+            return base
+
+        def with_convolutions_at(share: float, work: Work) -> float:
+            return base({k: x * (share if k in CONVOLUTION_KINDS else 1) for k, x in work.items()})
+
+        wanted, rest = self.ratio * base(known), with_convolutions_at(0, known)
+        share = float(np.clip((wanted - rest) / max(base(known) - rest, 1e-9), _LEAST_SHARE, 1))
+        scale = wanted / with_convolutions_at(share, known)
+        return lambda work: scale * with_convolutions_at(share, work)
 
     def time(self, exported: Exported) -> Timing:
         return measure(open_runner(exported.onnx, self.target), self.subnets.feeds)

@@ -37,10 +37,9 @@ def best_of(
                 return device, _checked(device, choose(device))
         raise
     ratios = {target: _time_ratio(base, chosen, target) for target in targets if can_grow}
-    for target in sorted((t for t in ratios if ratios[t] < _WORTH_TRYING), key=ratios.__getitem__)[
-        :1
-    ]:
-        rival, name = Rival(base, target, ratios[target]), f"{target.backend} in {target.precision}"
+    if ratios and ratios[target := min(ratios, key=ratios.__getitem__)] < _WORTH_TRYING:
+        rival = Rival(base, target, ratios[target], chosen.exported.cost)
+        name = f"{target.backend} in {target.precision}"
         try:
             other = _checked(rival, choose(rival))
             ours, theirs = _errors((base, chosen), (rival, other))

@@ -61,6 +61,7 @@ class Subnets:
         self.feeds = {name: tensor.numpy() for name, tensor in self.inputs.items()}
         self._examples = list(self.exporter.examples(shape, data)) if precision == "int8" else []
         self._counter = WorkCounter()
+        self._validated: dict[bytes, dict[str, float]] = {}
         self._costs: dict[tuple[Option, ...], dict[str, float]] = {}
 
     def like(self, shape: Shape | None = None, target: Target | None = None) -> Subnets:
@@ -76,9 +77,13 @@ class Subnets:
         return self.validate_graph(exported)
 
     def validate_graph(self, exported: Exported) -> dict[str, float]:
-        if (shape := self.exporter.validation_shape()) != self.shape:
-            exported = self.like(shape).export(exported.arch, exported.network)
-        return self.exporter.validate(open_runner(exported.onnx, local_target(CPU)))
+        if exported.onnx not in self._validated:
+            graph = exported.onnx
+            if (shape := self.exporter.validation_shape()) != self.shape:
+                graph = self.like(shape).export(exported.arch, exported.network).onnx
+            runner = open_runner(graph, local_target(CPU))
+            self._validated[exported.onnx] = self.exporter.validate(runner)
+        return self._validated[exported.onnx]
 
     def cost(self, arch: Arch) -> dict[str, float]:
         """`params`, `macs` and the other kinds of work."""

@@ -30,6 +30,7 @@ KINDS = (
     "operators",
     *_CACHES,
 )
+CONVOLUTION_KINDS = ("spatial_macs", "pointwise_macs", "conv_inputs", "conv_outputs")
 _LANES = 16  # CPU kernels pad channels to a multiple of their vector width
 _CONVS = {"conv1d", "conv2d", "conv3d"}
 _MATRIX = {"matmul", "__matmul__", "bmm", "linear"}

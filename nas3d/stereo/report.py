@@ -22,7 +22,7 @@ from nas3d.train.task import Task
 _WORST_PX = 4
 _HAZARDS = {
     "thin": "It finds and trusts {:.0f}% of the pixels of synthetic poles, wires and railings.",
-    "clipped": "Of overexposed pixels, at most {:.1f}% are trusted and wrong. Blank views get no depth.",
+    "clipped": "At most {:.1f}% of overexposed pixels are trusted and wrong, and no blank one.",
 }
 
 

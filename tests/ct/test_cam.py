@@ -13,8 +13,8 @@ from torch import nn
 import nas3d
 from nas3d.ct.cam.geometry import Geometry
 from nas3d.ct.cam.grad_cam import grad_cam, rebuild
-from nas3d.ct.cam.maps import colours, on_scan, write_cam
 from nas3d.ct.cam.occlusion import EvidenceMap, class_evidence, faithful_map
+from nas3d.ct.cam.pictures import colours, on_scan, write_cam
 from nas3d.ct.cam.tracing import GeometryTracer
 from nas3d.ct.scans.nifti import write_nifti
 from nas3d.ct.scans.phantoms import phantom

@@ -8,6 +8,7 @@ from conftest import shifted_pair
 
 from nas3d.search_spaces.stereo_ops import Estimate
 from nas3d.stereo.datasets.pairs import Pair
+from nas3d.stereo.exporter import StereoExporter
 from nas3d.stereo.hazards import Hazard, risk, validation_metrics
 from nas3d.stereo.loss import stereo_loss
 from nas3d.stereo.metrics import thin_structures
@@ -45,7 +46,7 @@ def test_a_mistake_on_a_pole_weighs_five_times_one_on_a_wall():
     assert disparity.grad[0, 0, 0, 41] / disparity.grad[0, 0, 0, 80] == pytest.approx(5)
 
 
-def test_a_network_that_misses_poles_or_trusts_blanks_ranks_worse_at_equal_error():
+def test_a_network_that_misses_poles_ranks_worse_at_equal_error():
     truth, sure = pole(), np.ones((8, 96))
 
     def measured(on_poles, on_blanks):
@@ -59,4 +60,18 @@ def test_a_network_that_misses_poles_or_trusts_blanks_ranks_worse_at_equal_error
 
     safe, blind, rash = measured(truth, 0), measured(truth * 0 + 4, 0), measured(truth, 1)
     assert (safe["thin"], blind["thin"], rash["blank"], safe["bad2"]) == (100, 0, 100, 0)
-    assert risk(safe) < min(risk(blind), risk(rash))
+    assert risk(safe) < risk(blind)
+
+
+def test_a_graph_alone_trusts_no_blank_or_burnt_out_block():
+    class Rash(torch.nn.Module):
+        def forward(self, left, right, reach):
+            return left[:, :1], torch.ones_like(left[:, :1])
+
+    graph = StereoExporter(None).graph(Rash(), {"max_disparity": 32})
+    view = 200 * torch.rand(1, 3, 70, 250, generator=torch.manual_seed(0))
+    view[..., :32, :32], view[..., 128:] = 255, 90
+    confidence = graph(view, view)[1][0, 0]
+    assert confidence.shape == (70, 250)
+    assert not confidence[:32, :32].any() and not confidence[:, 160:].any()
+    assert confidence[32:, :160].all()
