@@ -23,6 +23,7 @@ TITLES = {
 }
 _OTHERS = {
     "log_loss": "log loss",
+    "dim": "bad-2 in dim light (%)",
     "blank": "blank pixels trusted (%)",
     "clipped": "clipped pixels trusted and wrong (%)",
 }

@@ -1,4 +1,4 @@
-"""What mean error hides and a robot runs into: thin obstacles, clipped frames and blank ones."""
+"""What mean error hides and a robot runs into: thin obstacles; dim, clipped and blank frames."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ import numpy as np
 from nas3d.stereo.datasets.pairs import Pair
 from nas3d.stereo.metrics import disparity_errors, thin_structures
 from nas3d.stereo.prediction import MIN_CONFIDENCE
+from nas3d.stereo.scenes.augment import photograph, rescaled
 from nas3d.stereo.scenes.obstacles import Bars, behind_bars, with_obstacles
 
 _POLE_WIDTHS_PX = (3, 3, 6)
 _CLIPPING_GAIN = 5
+_DIM_LIGHT = 0.5
 _GROSS_PX = 8
 
 
@@ -24,6 +26,7 @@ class Hazard(IntEnum):
     THIN = 1
     CLIPPED = 2
     BLANK = 3
+    DIM = 4
 
 
 def hazard_pairs(
@@ -32,7 +35,7 @@ def hazard_pairs(
     textures: Sequence[np.ndarray],
     max_disparity: float,
 ) -> Iterator[tuple[Hazard, Pair]]:
-    """Each of `pairs` behind obstacles, every third one overexposed, and three blank pairs."""
+    """Each of `pairs` behind obstacles and in dim light, every third overexposed, and blanks."""
     for index, plain in enumerate(pairs):
         height, width = plain.disparity.shape
         pair = with_obstacles(
@@ -43,6 +46,7 @@ def hazard_pairs(
             pole = replace(pole, lean=rng.normal(0, 0.08))
             pair = behind_bars(rng, pair, pole, textures, max_disparity)
         yield Hazard.THIN, pair
+        yield Hazard.DIM, _large_and_dim(rng, plain, max_disparity)
         if index % 3 == 0:
             left, right = (cv2.convertScaleAbs(view, alpha=_CLIPPING_GAIN) for view in plain[:2])
             yield Hazard.CLIPPED, plain._replace(left=left, right=right)
@@ -50,6 +54,17 @@ def hazard_pairs(
     for grey in (0, 128, 255):
         view = np.full((*size, 3), grey, np.uint8)
         yield Hazard.BLANK, Pair(view, view, np.full(size, np.nan, np.float32))
+
+
+def _large_and_dim(rng: np.random.Generator, pair: Pair, max_disparity: float) -> Pair:
+    """The middle of `pair`, enlarged and underexposed, as a larger camera sees a plain room."""
+    height, width = pair.disparity.shape
+    rows, columns = (slice(n // 6, n - n // 6) for n in (height, width))
+    middle = Pair(*(image[rows, columns] for image in (pair.left, pair.right, pair.scored)))
+    large = rescaled(middle, height, width)
+    truth = large.disparity
+    truth[(truth > np.arange(width)) | (truth > max_disparity)] = np.nan
+    return photograph(rng, large, _DIM_LIGHT)
 
 
 def validation_metrics(
@@ -69,6 +84,7 @@ def validation_metrics(
             Hazard.NONE: ("trusted", trusted[known]),
             Hazard.THIN: ("thin", (trusted & (error <= 2))[thin_structures(truth)]),
             Hazard.CLIPPED: ("clipped", (trusted & (error > _GROSS_PX))[known]),
+            Hazard.DIM: ("dim", (error > 2)[known]),
             Hazard.BLANK: ("blank", trusted.ravel()),
         }[hazard]
         if counted.size:
@@ -78,9 +94,10 @@ def validation_metrics(
 
 
 def risk(metrics: dict[str, float]) -> float:
-    """Bad-2, plus penalties for missed obstacles and phantom ones where those were measured.
+    """Bad-2 in good and dim light, plus penalties for missed obstacles and for phantom ones.
 
     A graph masks blank views, and much of clipped ones, whatever its network says of them.
     """
     missed = 100 - metrics.get("thin", 100)
-    return metrics["bad2"] + 0.15 * missed + 0.25 * metrics.get("clipped", 0)
+    bad2 = (metrics["bad2"] + metrics.get("dim", metrics["bad2"])) / 2
+    return bad2 + 0.15 * missed + 0.25 * metrics.get("clipped", 0)
