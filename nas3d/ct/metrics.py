@@ -211,7 +211,9 @@ def class_metrics(cases: Cases, classes: Sequence[str], positive: str | None) ->
         for name, count in zip(classes, counts, strict=True)
         if not count and None in metrics.values()
     ]
-    if metrics["calibration_slope"] is None and metrics["auc"] is not None:
+    if (cases.probabilities == cases.probabilities[0]).all() and len(cases.labels) > 1:
+        undefined.append("every case has the same probability, so there is no calibration slope")
+    elif metrics["calibration_slope"] is None and metrics["auc"] is not None:
         undefined.append("the classes do not overlap, so any steep calibration slope fits")
     if len(classes) == 2 and positive is None:
         undefined.append("no class is known to be the positive one: name it with `positive`")

@@ -30,8 +30,9 @@ def test_bundles_give_their_check_outputs_and_predict(stored):
 
 def test_a_run_extracts_and_reports(stored):
     manifest = nas3d.extract(stored / "model", run=stored / "run", latency="60s", backend="cpu")
-    assert manifest["validation"] == pytest.approx(
-        nas3d.load(stored / "run/bundle").manifest["validation"], abs=1e-3
+    before = nas3d.load(stored / "run/bundle").manifest["validation"]
+    assert {name: manifest["validation"][name] for name in before} == pytest.approx(
+        before, abs=1e-3
     )
     nas3d.report(stored / "run", stored / "page.html")
     assert "synthetic" in (stored / "page.html").read_text()

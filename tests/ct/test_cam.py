@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,9 +14,11 @@ from torch import nn
 import nas3d
 from nas3d.ct.cam.geometry import Geometry
 from nas3d.ct.cam.grad_cam import grad_cam, rebuild
-from nas3d.ct.cam.occlusion import EvidenceMap, class_evidence, faithful_map
-from nas3d.ct.cam.pictures import colours, on_scan, write_cam
+from nas3d.ct.cam.maps import faithful_map, on_scan, write_cam
+from nas3d.ct.cam.occlusion import EvidenceMap
+from nas3d.ct.cam.pictures import colours
 from nas3d.ct.cam.tracing import GeometryTracer
+from nas3d.ct.heads import class_evidence
 from nas3d.ct.scans.nifti import write_nifti
 from nas3d.ct.scans.phantoms import phantom
 from nas3d.search_spaces import load_space
@@ -135,16 +138,10 @@ def shapes_only(name, size):
 def test_a_negative_map_is_all_zeros_with_a_notice(phantom_run, tmp_path):
     model = nas3d.load(phantom_run / "bundle")
     found = model(unseen_phantom(tmp_path, 0)[0])
-    summary = write_cam(
-        model,
-        found,
-        "lesion",
-        EvidenceMap(-1 - abs(found.maps[0]), model.geometry, "cam"),
-        tmp_path / "cam",
-        False,
-    )
+    coarse = EvidenceMap(-1 - abs(found.maps[0]), model.heads[0].geometry, "cam")
+    summary = write_cam(model, found, "lesion", coarse, tmp_path)
     assert (summary["positive_evidence"], summary["peak_voxel"]) == (False, None)
-    assert not sitk.GetArrayFromImage(sitk.ReadImage(tmp_path / "cam/cam.nii.gz")).any()
+    assert not sitk.GetArrayFromImage(sitk.ReadImage(tmp_path / "cam.nii.gz")).any()
 
 
 @pytest.mark.parametrize("misplaced", [False, True])
@@ -153,23 +150,26 @@ def test_the_peak_finds_unseen_lesions_even_if_the_networks_own_map_does_not(
 ):
     model, hits = nas3d.load(phantom_run / "bundle"), []
     if misplaced:
-        model.geometry = Geometry([-4, 4, -4], [17.5, 1.5, 25.5])
+        (head,) = model.heads
+        offsets = [offset + 12 for offset in head.geometry.offsets]
+        model.heads = [replace(head, geometry=replace(head.geometry, offsets=offsets))]
     for index in range(6):
         path, lesion = unseen_phantom(tmp_path, index)
-        coarse = faithful_map(model, (found := model(path)).volume[0, 0], 1)
+        coarse = faithful_map(model, found := model(path), "lesion")
         hits.append(ndimage.binary_dilation(lesion).flat[on_scan(model, found, coarse).argmax()])
     assert sum(hits) >= 5
 
 
-def test_grad_cam_works_at_any_layer_and_leaves_no_hooks(phantom_run, tmp_path):
-    model, path = nas3d.load(phantom_run / "bundle"), unseen_phantom(tmp_path, 1)[0]
-    network, found = rebuild(model, None), model(path)
+def test_grad_cam_works_at_any_layer_and_leaves_no_hooks(tmp_path):
+    bundle, path = ROOT / "tests/stored/2/run/bundle", unseen_phantom(tmp_path, 1)[0]
+    model = nas3d.load(bundle)
+    network, found = rebuild(model, model.heads[0], None), model(path)
     last = grad_cam(network, found.volume, 1, "stages", mirrored=True)[0]
     assert np.corrcoef(last.ravel(), class_evidence(found.maps, 1).ravel())[0, 1] > 0.99
     assert not any(module._forward_hooks for module in network.modules())
-    early = nas3d.cam(phantom_run / "bundle", path, tmp_path / "cam", layer="stages.0")
-    assert early["map_cells"] == [10, 10, 14]
-    result = command("cam", phantom_run / "bundle", path, "--out", tmp_path / "x", "--layer", "?")
+    early = nas3d.cam(bundle, path, tmp_path / "cam", layer="stages.0")
+    assert np.prod(early["map_cells"]) > last.size
+    result = command("cam", bundle, path, "--out", tmp_path / "x", "--layer", "?")
     assert_one_error(result, "unknown layer", "stages.0")
 
 

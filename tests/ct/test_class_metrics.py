@@ -20,7 +20,8 @@ def test_a_constant_answer_is_shown_up():
     assert (found["accuracy"], found["sensitivity"]) == (0.95, 0)
     assert (found["balanced_accuracy"], found["auc"]) == (0.5, 0.5)
     assert found["precision"] is None
-    assert found["undefined"] == ["no case was called 'covid'"]
+    assert found["undefined"][0] == "no case was called 'covid'"
+    assert "every case has the same probability" in found["undefined"][1]
     assert found["confusion"] == [[95, 0], [5, 0]]
 
 
@@ -70,7 +71,8 @@ def test_figures_equal_scikit_learns(seed, classes):
 def test_no_interval_has_zero_width():
     found = figures([0, 1] * 13, [0.1, 0.9] * 13)
     assert found["accuracy_ci"] == pytest.approx([0.87, 1], abs=0.005)
-    for name in NAMES:
+    assert found["brier_ci"][0] < found["brier"] < found["brier_ci"][1]
+    for name in set(NAMES) - {"brier", "calibration_slope"}:
         assert found[f"{name}_ci"][0] < 0.95 < found[name] == found[f"{name}_ci"][1] == 1
     cases = Cases.of_scans([0, 1] * 13, np.tile(np.eye(2), (13, 1)), range(26))
     gap, (low, high) = auc_difference(cases, cases)

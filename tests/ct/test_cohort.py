@@ -144,7 +144,7 @@ def test_a_merged_cell_counts_in_each_of_its_rows(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"a,b,c\n1,2,3", "no header row"),
+        (b"a,b,c\n1,2,3", "has no column"),
         (b"patient,path,label,Label\n1,x,y,z", "two columns named label"),
         (b"patient,path,label\n1,x,y,z", "row 2 has more cells"),
         (b"patient,path,label,split\n1,x,y,holdout", "row 2: split 'holdout'"),

@@ -13,6 +13,7 @@ from nas3d import Nas3dError
 from nas3d.ct.cohort.labels import positive_class
 from nas3d.ct.cohort.sources import list_scans
 from nas3d.ct.cohort.store import Cohort
+from nas3d.ct.data import cohort_of_fold
 from nas3d.ct.preprocessing import Preprocessing, Survey
 from nas3d.ct.scans.files import read_scan
 from nas3d.ct.scans.nifti import write_nifti
@@ -170,7 +171,7 @@ def test_each_fold_is_preprocessed_without_its_own_test_scans(tmp_path):
     nas3d.search("ct", tmp_path / "run", data=sheet, **QUICK | {"k_fold": True, "steps": 1})
     windows = set()
     for fold in range(5):
-        made = Cohort.load(tmp_path / "run/cohort" / (f"fold-{fold}" if fold else ""))
+        made = Cohort.load(cohort_of_fold(tmp_path / "run/cohort", fold))
         kept = [Survey.of(read_scan(s["source"])) for s in made.scans if s["fold"] != fold]
         assert made.preprocessing.window == Preprocessing.fit(kept).window
         windows.add(tuple(made.preprocessing.window))
