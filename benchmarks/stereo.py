@@ -23,6 +23,7 @@ from nas3d.backends.registry import backend_named, local_target, open_runner, un
 from nas3d.backends.timing import time_in_turn
 from nas3d.stereo.datasets.bundled import motorcycle
 from nas3d.stereo.evaluation import score_pairs
+from nas3d.stereo.model import fill
 from nas3d.stereo.sgbm import Sgbm
 
 SUBNETS = {
@@ -49,22 +50,21 @@ def extraction(folder: Path) -> None:
     table(["Extraction", "Seconds", "Peak GB", "GMAC", "Validation bad-2 %"], rows)
 
 
-def views_and_feeds(height: int, width: int) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
-    views = [cv2.resize(view, (width, height)) for view in motorcycle()[:2]]
-    tensors = (view.transpose(2, 0, 1)[None].astype(np.float32, order="C") for view in views)
-    return views, dict(zip(("left", "right"), tensors, strict=True))
+def views_of(height: int, width: int) -> list[np.ndarray]:
+    return [cv2.resize(view, (width, height)) for view in motorcycle()[:2]]
 
 
 def frontier(folder: Path) -> None:
     cv2.setNumThreads(1)
-    views, feeds = views_and_feeds(384, 768)
+    views = views_of(384, 768)
     graphs = {name: folder / name / "model.onnx" for name in SUBNETS}
     graphs |= {peer.stem: peer for peer in sorted(folder.glob("peers/*.onnx"))}
     calls: dict[str, Any] = {"SGBM": partial(Sgbm().matcher.compute, *views)}
     backends = [name for name in ("cpu", "openvino") if not unavailable_reason(backend_named(name))]
     for (name, graph), backend in itertools.product(graphs.items(), backends):
         runner = open_runner(graph.read_bytes(), local_target(backend))
-        calls[f"{name}, {backend}"] = partial(runner, feeds)
+        fill(runner.inputs, views)
+        calls[f"{name}, {backend}"] = partial(runner, runner.inputs)
     each = time_in_turn(calls, rounds=12)
     times = {"SGBM": each["SGBM"]}  # each network on its faster runtime
     for name in graphs:
@@ -105,7 +105,7 @@ def sizes(folder: Path) -> None:
     rows = {}
     for height, width, reach, threads in SIZES:
         cv2.setNumThreads(threads)
-        size, views = f"{height}x{width}", views_and_feeds(height, width)[0]
+        size, views = f"{height}x{width}", views_of(height, width)
         options: dict[str, Any] = {"like": folder / "30ms", "size": size, "max_disparity": reach}
         bundle = extracted(folder / f"30ms-{size}-{reach}", **options)
         calls: dict[str, Any] = {

@@ -14,20 +14,17 @@ cv::Mat read(const std::string& path, int flags) {
   return image;
 }
 
-// One view, rectified and padded to the graph's size, as planes of red, green and blue.
-cv::Mat planes(const cv::Mat& raw, const cv::Mat& x, const cv::Mat& y, cv::Size graph) {
+// One view, rectified and padded to the graph's size, in RGB order.
+cv::Mat prepared(const cv::Mat& raw, const cv::Mat& x, const cv::Mat& y, cv::Size graph) {
   if (raw.size() != x.size()) throw std::runtime_error("a view is not of the rig's size");
   if (raw.cols > graph.width || raw.rows > graph.height)
     throw std::runtime_error("the views are larger than the bundle's size");
-  cv::Mat view, stacked;
+  cv::Mat view;
   cv::remap(raw, view, x, y, cv::INTER_LINEAR, cv::BORDER_REPLICATE);
   cv::copyMakeBorder(view, view, 0, graph.height - view.rows, 0, graph.width - view.cols,
                      cv::BORDER_REPLICATE);
-  std::vector<cv::Mat> bgr;
-  cv::split(view, bgr);
-  cv::vconcat(std::vector<cv::Mat>{bgr[2], bgr[1], bgr[0]}, stacked);
-  stacked.convertTo(stacked, CV_32F);
-  return stacked;
+  cv::cvtColor(view, view, cv::COLOR_BGR2RGB);
+  return view;
 }
 
 int main(int count, char** words) try {
@@ -42,15 +39,16 @@ int main(int count, char** words) try {
   Ort::Env environment;
   Ort::Session session(environment, (bundle + "/model.onnx").c_str(), Ort::SessionOptions());
   const auto shape = session.GetInputTypeInfo(0).GetTensorTypeAndShapeInfo().GetShape();
-  const cv::Size graph(shape[3], shape[2]);
+  const cv::Size graph(shape[2], shape[1]);
+  if (shape[3] != 3) throw std::runtime_error("the bundle is of format 1: extract it again");
 
   // In a live loop, all from here on is done for each frame.
   const auto memory = Ort::MemoryInfo::CreateCpu(OrtArenaAllocator, OrtMemTypeDefault);
   cv::Mat views[2];
   std::vector<Ort::Value> inputs;
   for (int n = 0; n < 2; ++n) {
-    views[n] = planes(read(words[3 + n], cv::IMREAD_COLOR), map(2 * n), map(2 * n + 1), graph);
-    inputs.push_back(Ort::Value::CreateTensor(memory, views[n].ptr<float>(), views[n].total(),
+    views[n] = prepared(read(words[3 + n], cv::IMREAD_COLOR), map(2 * n), map(2 * n + 1), graph);
+    inputs.push_back(Ort::Value::CreateTensor(memory, views[n].ptr<uint8_t>(), 3 * views[n].total(),
                                               shape.data(), shape.size()));
   }
   const char *input_names[] = {"left", "right"}, *output_names[] = {"disparity", "confidence"};

@@ -25,9 +25,8 @@ def add(bundle: Bundle, folder: Path, engine: bool) -> None:
     lines = [f'name: "{folder.name}"', f'platform: "{platform}"', "max_batch_size: 0"]
     for tensor, array in bundle.check().items():
         side = "output" if tensor in bundle.manifest["tolerances"] else "input"
-        lines.append(
-            f'{side} {{ name: "{tensor}" data_type: TYPE_FP32 dims: {list(array.shape)} }}'
-        )
+        kind = "TYPE_UINT8" if array.dtype == "uint8" else "TYPE_FP32"
+        lines.append(f'{side} {{ name: "{tensor}" data_type: {kind} dims: {list(array.shape)} }}')
     if engine:
         lines.append("optimization { cuda { graphs: true } }")
     with new_results(folder, (VERSION, CONFIG), overwrite=None) as draft:

@@ -25,7 +25,7 @@ class Cuda:
 
     @staticmethod
     def _allocate(memory, size):
-        block = np.full(size // 4, np.nan, np.float32)
+        block = np.full(size, 255, np.uint8)  # as floats, not a number
         memory[block.ctypes.data] = block
         return 0, block.ctypes.data
 
@@ -70,6 +70,7 @@ class Cuda:
 class TensorRt:
     __name__ = "tensorrt"
     TensorIOMode = enum.Enum("Mode", "INPUT OUTPUT")
+    DataType = Namespace(UINT8="tensor(uint8)")
     float32 = "float32"
 
     class Logger:
@@ -135,9 +136,11 @@ class TensorRt:
         session, addresses = onnxruntime.InferenceSession(plan), {}
         inputs, outputs = session.get_inputs(), session.get_outputs()
         shapes = {tensor.name: tensor.shape for tensor in reversed(inputs + outputs)}
+        kinds = {tensor.name: tensor.type for tensor in inputs + outputs}
 
         def memory(name):
-            return self.cuda.device[addresses[name]].reshape(shapes[name])
+            kind = np.uint8 if kinds[name] == self.DataType.UINT8 else np.float32
+            return self.cuda.device[addresses[name]].view(kind).reshape(shapes[name])
 
         def compute():
             results = session.run(None, {x.name: memory(x.name) for x in inputs})
@@ -153,6 +156,7 @@ class TensorRt:
             num_io_tensors=len(shapes),
             get_tensor_name=list(shapes).__getitem__,
             get_tensor_shape=shapes.get,
+            get_tensor_dtype=kinds.get,
             get_tensor_mode=lambda n: (
                 modes.INPUT if n in {x.name for x in inputs} else modes.OUTPUT
             ),

@@ -62,13 +62,14 @@ class TensorRtRunner(Runner):
         self._outputs: dict[str, np.ndarray] = {}
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
             shape = tuple(engine.get_tensor_shape(name))
-            count = math.prod(shape)
-            pinned = self._own("cudaFreeHost", self._call("cudaMallocHost", 4 * count))
-            buffer = np.ctypeslib.as_array((ctypes.c_float * count).from_address(pinned))
+            is_bytes = engine.get_tensor_dtype(name) == trt.DataType.UINT8
+            array = (ctypes.c_uint8 if is_bytes else ctypes.c_float) * math.prod(shape)
+            pinned = self._own("cudaFreeHost", self._call("cudaMallocHost", ctypes.sizeof(array)))
+            buffer = np.ctypeslib.as_array(array.from_address(pinned))
             buffer[:] = 0
             is_input = engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
             (self.inputs if is_input else self._outputs)[name] = buffer.reshape(shape)
-            self._on_device[name] = self._own("cudaFree", self._call("cudaMalloc", 4 * count))
+            self._on_device[name] = self._own("cudaFree", self._call("cudaMalloc", buffer.nbytes))
             self._context.set_tensor_address(name, self._on_device[name])
         self._graph = None
         self(self.inputs)  # the first call allocates, which a graph cannot record

@@ -33,9 +33,7 @@ class TorchGraph:
         graph = onnx.load_from_string(model).graph
         self.on_host = not {node.op_type for node in graph.node} <= set(OPERATORS)
         """Whether ONNX's own reference runs some nodes, which a CUDA graph cannot record."""
-        self.shapes = {
-            x.name: [side.dim_value for side in x.type.tensor_type.shape.dim] for x in graph.input
-        }
+        self.inputs = {x.name: _zeros(x.type.tensor_type) for x in graph.input}
         self._outputs = [output.name for output in graph.output]
         arrays = {item.name: onnx.numpy_helper.to_array(item) for item in graph.initializer}
         self._constants: dict[str, Any] = {"": None}
@@ -69,6 +67,11 @@ class TorchGraph:
         return {name: values[name] for name in self._outputs}
 
 
+def _zeros(kind: Any) -> Tensor:
+    shape = [side.dim_value for side in kind.shape.dim]
+    return torch.from_numpy(np.zeros(shape, onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)))
+
+
 def _by_reference(node: onnx.NodeProto, *inputs: Tensor | None) -> tuple[Tensor, ...]:
     tensors = {name: x for name, x in zip(node.input, inputs, strict=True) if x is not None}
     feeds = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
@@ -93,8 +96,8 @@ class TorchRunner(Runner):
         self._device = torch.device(device)
         self._function, on_gpu = TorchGraph(model, self._device), self._device.type == "cuda"
         self._staged = {
-            name: torch.zeros(shape, pin_memory=on_gpu)
-            for name, shape in self._function.shapes.items()
+            name: zeros.pin_memory() if on_gpu else zeros
+            for name, zeros in self._function.inputs.items()
         }
         self.inputs = {name: tensor.numpy() for name, tensor in self._staged.items()}
         self._outputs: dict[str, Tensor] = {}

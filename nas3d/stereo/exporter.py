@@ -21,7 +21,7 @@ from nas3d.search_spaces.stereo_ops import Estimate, pad_to, sizes
 from nas3d.stereo.data import check_batch
 from nas3d.stereo.datasets.layouts import find_pairs
 from nas3d.stereo.model import VIEWS, fill
-from nas3d.stereo.task import StereoTask, float_views
+from nas3d.stereo.task import StereoTask
 from nas3d.train.task import Batch
 
 MAX_SIDE = 4096
@@ -40,8 +40,8 @@ class StereoExporter(Exporter[StereoTask]):
         return _Deployed(network, shape["max_disparity"]).eval()
 
     def check_inputs(self, shape: Shape) -> dict[str, Tensor]:
-        views = float_views(check_batch(shape["size"], shape["max_disparity"]))
-        return {name: view.contiguous() for name, view in views.items()}
+        batch = check_batch(shape["size"], shape["max_disparity"])
+        return {name: batch[name] for name in VIEWS}
 
     def shape(self, size: Size = None, max_disparity: int | None = None) -> Shape:
         text = size if isinstance(size, str) else "x".join(map(str, size or (384, 768)))
@@ -94,7 +94,7 @@ class StereoExporter(Exporter[StereoTask]):
                 for batch, index in spread(crops, _INT8_PAIRS)
             ]
         for views in pairs:
-            feeds = {name: np.empty((1, 3, *shape["size"]), np.float32) for name in VIEWS}
+            feeds = {name: np.empty((1, *shape["size"], 3), np.uint8) for name in VIEWS}
             fill(feeds, views)
             yield feeds
 
@@ -113,6 +113,8 @@ class _Deployed(nn.Module):
         self.network, self.max_disparity = network, max_disparity
 
     def forward(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        """Views as a camera gives them. TensorRT can do nothing with bytes but cast them."""
+        left, right = (view.float().permute(0, 3, 1, 2) for view in (left, right))
         disparity, confidence, *_ = self.network(left, right, self.max_disparity)
         return disparity.clamp(0, self.max_disparity), confidence * _sighted(left)
 

@@ -192,15 +192,16 @@ class StereoModel(Model):
 def fill(feeds: Feeds, views: Sequence[np.ndarray]) -> tuple[int, int]:
     """Put the views, shrunk if need be, into the top left of the graph's inputs, and repeat their
     last row and column beyond. Returns the rows and columns that they take."""
-    size, room = views[0].shape[:2], feeds["left"].shape[2:]
+    targets = [feeds[name][0] for name in VIEWS]
+    if targets[0].dtype != np.uint8:  # a graph of format 1 takes planes of floats
+        targets = [target.transpose(1, 2, 0) for target in targets]
+    size, room = views[0].shape[:2], targets[0].shape[:2]
     shrink = min(room[0] / size[0], room[1] / size[1], 1)
     rows, columns = (max(1, round(side * shrink)) for side in size)
-    for name, view in zip(VIEWS, views, strict=True):
+    for target, view in zip(targets, views, strict=True):
         if shrink < 1:
             view = cv2.resize(view, (columns, rows), interpolation=cv2.INTER_AREA)
-        tensor = feeds[name][0]
-        for plane, channel in zip(tensor, cv2.split(view), strict=True):
-            plane[:rows, :columns] = channel
-        tensor[:, :rows, columns:] = tensor[:, :rows, columns - 1 : columns]
-        tensor[:, rows:] = tensor[:, rows - 1 : rows]
+        target[:rows, :columns] = view
+        target[:rows, columns:] = view[:, -1:]
+        target[rows:] = target[rows - 1]
     return rows, columns

@@ -148,7 +148,7 @@ def test_a_triton_repository_holds_the_graph_or_the_engine(model, tmp_path, monk
     script, repository = (str(ROOT / "deploy/triton_repository.py"),), tmp_path / "repository"
     assert command(model, repository, script=script).returncode == 0
     config = (repository / "stereo/config.pbtxt").read_text()
-    assert 'input { name: "right" data_type: TYPE_FP32 dims: [1, 3, 96, 160] }' in config
+    assert 'input { name: "right" data_type: TYPE_UINT8 dims: [1, 96, 160, 3] }' in config
     assert 'output { name: "disparity" data_type: TYPE_FP32 dims: [1, 1, 96, 160] }' in config
     assert (repository / "stereo/1/model.onnx").read_bytes() == (model / "model.onnx").read_bytes()
     assert_one_error(command(model, repository, script=script), "already holds")

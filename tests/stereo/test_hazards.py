@@ -69,8 +69,8 @@ def test_a_graph_alone_trusts_no_blank_or_burnt_out_block():
             return left[:, :1], torch.ones_like(left[:, :1])
 
     graph = StereoExporter(None).graph(Rash(), {"max_disparity": 32})
-    view = 200 * torch.rand(1, 3, 70, 250, generator=torch.manual_seed(0))
-    view[..., :32, :32], view[..., 128:] = 255, 90
+    view = torch.randint(200, (1, 70, 250, 3), dtype=torch.uint8, generator=torch.manual_seed(0))
+    view[:, :32, :32], view[:, :, 128:] = 255, 90
     confidence = graph(view, view)[1][0, 0]
     assert confidence.shape == (70, 250)
     assert not confidence[:32, :32].any() and not confidence[:, 160:].any()

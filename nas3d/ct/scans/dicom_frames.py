@@ -12,12 +12,12 @@ from typing import Any
 import cv2
 import numpy as np
 import pydicom
-import SimpleITK as sitk
 from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.encaps import encapsulate, generate_frames
 from pydicom.pixels import get_decoder, iter_pixels
 from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian, SecondaryCaptureImageStorage
 
+from nas3d.ct.scans.itk import simple_itk
 from nas3d.ct.scans.scan import AIR_HU, check_size
 from nas3d.errors import Nas3dError
 
@@ -172,6 +172,7 @@ def _stored_planes(file: Dataset) -> list[np.ndarray]:
 
 def _decoded_by_gdcm(file: Dataset, packed: bytes) -> np.ndarray:
     """pydicom has no JPEG decoders of its own. SimpleITK gets pixels alone, so it changes none."""
+    sitk = simple_itk()
     bare = Dataset()
     bare.file_meta = FileMetaDataset()
     bare.file_meta.TransferSyntaxUID = file.file_meta.TransferSyntaxUID

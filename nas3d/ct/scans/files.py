@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-import SimpleITK as sitk
 
 from nas3d.artifacts.files import naturally, plain_name, visible_files
 from nas3d.artifacts.images import IMAGE_SUFFIXES, decode
 from nas3d.ct.scans.dicom import read_dicom
 from nas3d.ct.scans.dicom_frames import looks_like_dicom
+from nas3d.ct.scans.itk import simple_itk
 from nas3d.ct.scans.nifti import read_nifti
 from nas3d.ct.scans.scan import Scan, check_size
 from nas3d.errors import Nas3dError
@@ -31,8 +31,6 @@ _MASK_NAME = re.compile(
     r"(?<![a-z])(masks?|seg|segs|segmentations?|labels?|[gcp]tv|rois?)(?![a-z])"
 )
 _MOST_UNPACKED_BYTES, _MOST_ZIPPED_FILES = 1 << 33, 100_000
-
-sitk.ProcessObject.SetGlobalWarningDisplay(False)  # what matters is checked here, and noted
 
 
 def read_scan(source: str | Path, series: Sequence[str] = ()) -> Scan:
@@ -157,6 +155,7 @@ def _read_volume(path: Path) -> Scan:
         raise Nas3dError(f"{path} is not a scan: name a folder, or {', '.join(VOLUME_SUFFIXES)}")
     if path.name.lower().endswith((".nii", ".nii.gz")):
         return read_nifti(path)
+    sitk = simple_itk()
     reader = sitk.ImageFileReader()
     reader.SetOutputPixelType(sitk.sitkFloat32)
     try:
