@@ -238,10 +238,14 @@ def _rounded(value: float, ends: Interval) -> tuple[float | None, list[float] | 
 
 
 def auc_difference(ours: Cases, theirs: Cases) -> tuple[float, Interval | None]:
-    """Of two models on the same cases, paired. Where resamples never differ, as if unpaired."""
+    """Of two models on the same cases, paired.
+
+    Resamples that never differ, or of a class with few patients, would give too narrow an interval.
+    It is then as if the models were unpaired.
+    """
     (a, a_ends), (b, b_ends) = ours.estimates()["auc"], theirs.estimates()["auc"]
     ends = percentiles(ours.resampled_auc() - theirs.resampled_auc())
-    if ends and ends[1] - ends[0] < 1e-3:
+    if ends and (ends[1] - ends[0] < 1e-3 or ours.fewest_patients() < FEW_PATIENTS):
         low, high = of_mean([a, -b], [a_ends, (-b_ends[1], -b_ends[0])])
         ends = 2 * low, 2 * high
     return a - b, ends

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import csv
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,9 +34,8 @@ def record_test(folder: Path, cohort: Cohort, folds: Sequence[FoldTest]) -> Mapp
     probabilities = np.concatenate([fold.probabilities for fold in folds])
     numbers = np.repeat(range(len(folds)), [len(fold.scans) for fold in folds])
     thresholds = [fold.thresholds for fold in folds]
-    scored = Scored.of_cohort(cohort, scans, probabilities, np.array(thresholds)[numbers])
-    rows = []
-    for index, own, limits in zip(scans, probabilities, scored.thresholds, strict=True):
+    each_threshold, rows = np.array(thresholds)[numbers], []
+    for index, own, limits in zip(scans, probabilities, each_threshold, strict=True):
         scan = cohort.scans[index]
         row = {"source": scan["source"], "patient": scan["patient"], "label": scan["label"]}
         rows.append(
@@ -44,8 +43,10 @@ def record_test(folder: Path, cohort: Cohort, folds: Sequence[FoldTest]) -> Mapp
             | {f"p_{name}": round(float(p), 9) for name, p in zip(cohort.classes, own, strict=True)}
         )
     write_sheet(folder / PREDICTIONS, rows)
+    order = _by_content(cohort, scans)
+    scored = Scored.of_cohort(cohort, scans[order], probabilities[order], each_threshold[order])
     each = [
-        class_metrics(scored.among(numbers == number), cohort.classes, cohort.positive)
+        class_metrics(scored.among(numbers[order] == number), cohort.classes, cohort.positive)
         for number in np.unique(numbers)
         if len(folds) > 1
     ]
@@ -55,6 +56,11 @@ def record_test(folder: Path, cohort: Cohort, folds: Sequence[FoldTest]) -> Mapp
         "thresholds": thresholds,
         "predictions_checksum": checksum(folder / PREDICTIONS),
     }
+
+
+def _by_content(cohort: Cohort, scans: Iterable[int]) -> np.ndarray:
+    """One order for the result and its report, which then draw the same resamples."""
+    return np.argsort([cohort.scans[index]["hash"] for index in scans])
 
 
 def tested(run: Path, finding: int = 0) -> tuple[list[str], Scored]:
@@ -78,7 +84,7 @@ def tested(run: Path, finding: int = 0) -> tuple[list[str], Scored]:
     sums = np.allclose(probabilities.sum(1), 1, atol=1e-4)  # all that format 1 can be held to
     if not sums or test.get("predictions_checksum") not in (None, checksum(path)):
         raise damaged
-    order = np.argsort([rows[index]["hash"] for index in scans])
+    order = _by_content(cohort, scans)
     ordered, thresholds = np.array(scans)[order], np.ones_like(probabilities)
     if limits := test.get("thresholds"):
         thresholds = np.array([limits[rows[index]["fold"] or 0] for index in ordered])

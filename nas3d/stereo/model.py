@@ -201,6 +201,8 @@ def fill(feeds: Feeds, views: Sequence[np.ndarray]) -> tuple[int, int]:
     for target, view in zip(targets, views, strict=True):
         if shrink < 1:
             view = cv2.resize(view, (columns, rows), interpolation=cv2.INTER_AREA)
+        if view.dtype != np.uint8:
+            view = cv2.convertScaleAbs(view)
         target[:rows, :columns] = view
         target[:rows, columns:] = view[:, -1:]
         target[rows:] = target[rows - 1]

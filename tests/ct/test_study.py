@@ -25,6 +25,7 @@ from sklearn.linear_model import LogisticRegression
 import nas3d
 from nas3d import Nas3dError
 from nas3d.artifacts.bundle import Bundle
+from nas3d.ct import predictions
 from nas3d.ct.calibration import Calibration
 from nas3d.ct.cohort.facts import as_groups, usable_facts
 from nas3d.ct.cohort.label_sheet import Columns
@@ -134,7 +135,10 @@ def test_each_finding_has_its_own_figures_and_unknowns_do_not_count(findings_run
     assert [own["patients"] for own in bright["subgroups"]["Site"].values()] == [15, 15]
     assert bright["baseline"]["columns"] == ["Age", "Site"]
     assert bright["baseline"]["auc"] == 1  # the site gives it away
-    assert dark["baseline"]["difference_ci"][0] > 0
+    assert dark["baseline"]["difference"] > 0.2
+    assert (
+        predictions.tested(findings_run, 1)[1].metrics()["baseline"] == dark["baseline"]
+    )  # as reported
     for content in [*contents(findings_run / "bundle").values()]:
         assert not any(secret in content for secret in (b"Surname", b"Northside"))
 

@@ -86,7 +86,7 @@ def _draw(section: Section, scored: Scored, metrics: Mapping[str, Any]) -> None:
             axes.plot(*roc_curve(truth, probabilities)[:2], label=name)
         if scored.positive and None not in (metrics["sensitivity"], metrics["specificity"]):
             point = 1 - metrics["specificity"], metrics["sensitivity"]
-            axes.plot(*point, "o", color="C3", label="the model's threshold")
+            axes.plot(*point, "o", color="C3", label="as the cases were called")
     with section.chart(f"Precision and recall, {on}", "sensitivity", "precision") as axes:
         axes.set_ylim(0, 1.03)
         for name, truth, probabilities in shown:

@@ -28,8 +28,8 @@ def check_sentence(head: Head) -> str:
         )
     outcome = "pass" if check["passed"] else "fail, so occlusion maps replace them"
     return (
-        f"On {check['scans']} validation scans, hiding the peak of the network's own map lowered "
-        f"the evidence by {check['at_peak']:.2f} logits, and hiding another place by "
+        f"On validation scans (n = {check['scans']}), hiding the peak of the network's own map "
+        f"lowered the evidence by {check['at_peak']:.2f} logits, and hiding another place by "
         f"{check['elsewhere']:.2f}. Its maps {outcome}."
     )
 

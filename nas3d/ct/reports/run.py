@@ -103,7 +103,7 @@ def _search_section(title: str, verdicts: Sequence[Mapping[str, Any]]) -> Sectio
             ]
             row += [len(own["networks"]), own["steps"], own["patients"]]
             row.append("undefined" if own["auc"] is None else f"{own['auc']:.3f}")
-            loss = f"{own['log_loss']:.3f} ± {own['log_loss_error']:.3f}"
+            loss = f"{own['log_loss']:.3f}±{own['log_loss_error']:.3f}"
             rows.append([*row, loss, f"{own['weight']:.2f}"])
     table = rows if len(verdicts) > 1 else [row[1:] for row in rows]
     return Section(title, " ".join(sentences.choice(verdicts)), [table])
