@@ -1,6 +1,7 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN = $(VENV)/bin
+INSTALL = $(BIN)/uv pip install --quiet --python $(VENV)
 export ORT_DISABLE_TELEMETRY = 1
 
 .PHONY: demo test benchmark
@@ -8,24 +9,38 @@ export ORT_DISABLE_TELEMETRY = 1
 demo: $(VENV)/.train
 	$(BIN)/nas3d demo
 
-test: $(VENV)/.train $(VENV)/.dev $(VENV)/oldest
+test: $(VENV)/.dev $(VENV)/oldest
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(MAKE) --jobs=2 types oldest
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+
+.PHONY: types oldest
+types:
+	$(BIN)/mypy
+
+oldest:
 	$(VENV)/oldest/bin/python tests/oldest_versions.py
 
 benchmark: $(VENV)/.train
 	$(BIN)/python benchmarks/stereo.py runs/benchmark
 
-# The device install, on the lowest versions that setup.cfg allows.
-$(VENV)/oldest: setup.cfg | $(VENV)/.dev
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $@
-	$(BIN)/uv pip install --quiet --python $@ --resolution lowest-direct --editable '.[ct]'
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
 
-# One stamp for each extra in setup.cfg.
-$(VENV)/.%: setup.cfg
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[$*]'
+$(VENV)/.train: setup.cfg | $(BIN)/uv
+	$(INSTALL) --editable '.[train]'
 	touch $@
+
+# nni holds typeguard to a release that does not import on Python 3.14.
+$(VENV)/.dev: $(VENV)/.train
+	$(INSTALL) --editable '.[train,dev]'
+	$(INSTALL) --upgrade --no-deps typeguard
+	touch $@
+
+# The device install, on the lowest versions that setup.cfg allows. Those need an older Python.
+$(VENV)/oldest: setup.cfg | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python 3.11 $@
+	$(BIN)/uv pip install --quiet --python $@ --resolution lowest-direct --editable '.[ct]'

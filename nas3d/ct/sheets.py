@@ -50,9 +50,11 @@ def readings(path: Path) -> Iterator[list[list[str]]]:
 def _pages(path: Path) -> Iterator[list[list[str]]]:
     """A merged cell, such as a patient's beside their scans, stands in each of its rows."""
     book = CalamineWorkbook.from_path(path)
-    for page in map(book.get_sheet_by_name, book.sheet_names):
+    merges = path.suffix.lower() != ".ods"  # the reader knows none there
+    for name in book.sheet_names:
+        page = book.get_sheet_by_name(name, load_merged_cells=merges)
         rows = [[_text(cell) for cell in row] for row in page.to_python(skip_empty_area=False)]
-        for (top, column), (bottom, _) in page.merged_cell_ranges or ():
+        for (top, column), (bottom, _) in page.merged_cell_ranges if merges else ():
             for number in range(top + 1, min(bottom + 1, len(rows))):
                 row, above = rows[number], rows[number - 1]
                 if column >= len(row) or row[column] or not above[column]:

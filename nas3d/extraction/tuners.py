@@ -20,6 +20,8 @@ _NNI = {
     "nni-evolution": "evolution_tuner:EvolutionTuner",
     "nni-random": "random_tuner:RandomTuner",
 }
+# nni 3.0 holds typeguard to a release that does not import on Python 3.14. It runs on later ones.
+_INSTALL_NNI = "pip install '.[nni]' && pip install --upgrade typeguard"
 _MOST_TPE_TRIALS = 300  # each costs as much as all before it
 _UNFIT = 1e6
 
@@ -39,7 +41,7 @@ def searcher_named(name: str) -> Searcher:
         try:
             kind = resolve_name(f"nni.algorithms.hpo.{_NNI[name.lower()]}")
         except ImportError as error:
-            raise Nas3dError(f"{name} needs nni. In a clone, run: pip install '.[nni]'") from error
+            raise Nas3dError(f"{name} needs nni. In a clone, run: {_INSTALL_NNI}") from error
         return partial(_tune, kind)
     if name.lower() not in (own := {"evolution": evolve, "random": _draw}):
         raise Nas3dError(f"unknown searcher '{name}'; there are {', '.join([*own, *_NNI])}")
