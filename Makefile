@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/uv pip install --quiet --python $(VENV)
 export ORT_DISABLE_TELEMETRY = 1
+# uv compiles nothing, so with this set every command would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test benchmark
 

@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 import os
 import signal
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import portalocker
 import pytest
 import SimpleITK as sitk
 import torch
@@ -18,6 +20,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import nas3d
 from nas3d.artifacts.run import CHECKPOINT, WEIGHTS, read_scores
 from nas3d.artifacts.tensors import load_tensors
+from nas3d.extraction import selection
 from nas3d.search_spaces.slice_ct import ENCODER
 from nas3d.stereo.images import write_disparity
 from nas3d.stereo.task import StereoTask
@@ -63,6 +66,10 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks all that torch and the others have loaded
 
 
 def words(**overrides):
@@ -179,20 +186,36 @@ def clinic(folder, patients=30, seed=0):
 
 
 @pytest.fixture(scope="session")
-def findings_run(tmp_path_factory, encoder_weights):
-    folder = tmp_path_factory.mktemp("clinic")
-    keys = {"data": folder / "scans", "labels": clinic(folder), "label_column": ["Bright", "Dark"]}
-    keys |= {"space_options": {"weights": encoder_weights}, "pinned": {"family": "slices"}}
-    nas3d.search("ct", folder / "run", **TINY_FAMILIES | keys | {"k_fold": True}, specificity=0.95)
-    return folder / "run"
+def once(tmp_path_factory):
+    """The folder `name`, which the first of xdist's workers to ask fills with `make(folder)`."""
+    home = tmp_path_factory.getbasetemp()
+    home = home.parent if "PYTEST_XDIST_WORKER" in os.environ else home
+
+    def folder(name, make):
+        with portalocker.Lock(home / f"{name}.lock", timeout=900):
+            if not (home / name).exists():
+                make(home / name)
+        return home / name
+
+    return folder
 
 
 @pytest.fixture(scope="session")
-def phantom_run(tmp_path_factory):
-    run = tmp_path_factory.mktemp("runs") / "phantoms"
-    settings = {"steps": 500, "phantoms": 100, "k_fold": False, "threads": 1}
-    nas3d.search("ct", run, **settings, pinned={"family": "local"}, candidates=1, report=False)
-    return run
+def findings_run(once, encoder_weights):
+    def make(folder):
+        keys = {"data": folder / "scans", "labels": clinic(folder), "specificity": 0.95}
+        keys |= {"space_options": {"weights": encoder_weights}, "pinned": {"family": "slices"}}
+        keys |= {"label_column": ["Bright", "Dark"], "k_fold": True}
+        nas3d.search("ct", folder / "run", **TINY_FAMILIES | keys)
+
+    return once("clinic", make) / "run"
+
+
+@pytest.fixture(scope="session")
+def phantom_run(once):
+    keys = {"steps": 500, "phantoms": 100, "k_fold": False, "threads": 1, "report": False}
+    keys |= {"pinned": {"family": "local"}, "candidates": 1}
+    return once("phantoms", lambda run: nas3d.search("ct", run, **keys))
 
 
 @pytest.fixture(scope="session")
@@ -213,10 +236,11 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def few_shipped_samples():
-    """The shipped supernet is calibrated and validated on a sixth of its scenes, rendered once."""
+def brief_extraction():
+    """Searches are short, and the shipped supernet has a few small scenes, rendered once."""
     make = StereoTask._make_samples
-    few = functools.cache(lambda task: make(task, 6))
+    small = {"crop": (160, 320), "batch_size": 3, "validation_size": (96, 192)}
+    few = functools.cache(lambda task: make(task.with_options(small), 12))
 
     def samples(task, stride):
         shipped = task.folder is None and not task.data and task.options.validation_scenes > 6
@@ -224,6 +248,7 @@ def few_shipped_samples():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(StereoTask, "_make_samples", samples)
+        patch.setattr(selection, "FIRST_TRIALS", 150)
         yield
 
 

@@ -21,6 +21,7 @@ from nas3d.extraction.subnets import Exported
 from nas3d.extraction.tuners import Searcher
 from nas3d.space import Arch
 
+FIRST_TRIALS = 1200
 _ATTEMPTS = 5
 log = logging.getLogger("nas3d")
 
@@ -90,7 +91,8 @@ def select(
     aim, rng = Aim(budget.latency_ms), np.random.default_rng(seed)
     population, tried = [best.exported.arch], [best.exported.arch]
     for attempt in range(_ATTEMPTS):
-        population = search(space, predicted_error, fits, rng, population, 400 if attempt else 1200)
+        trials = FIRST_TRIALS // 3 if attempt else FIRST_TRIALS
+        population = search(space, predicted_error, fits, rng, population, trials)
         arch = next((arch for arch in population if arch not in tried), None)
         if arch is None or predicted_error(arch) >= predicted_error(best.exported.arch):
             break

@@ -84,10 +84,9 @@ class StereoExporter(Exporter[StereoTask]):
             pairs = [files.views() for files in spread(find_pairs(data, truth=False), _INT8_PAIRS)]
         else:
             # Crops repeat to fill the graph. Enlarged, they would be blurrier than any photograph.
-            rows, columns = np.ix_(
-                *map(np.mod, map(np.arange, shape["size"]), self.task.options.crop)
-            )
             batches = self.task.calibration_batches()
+            crop = batches[0]["left"].shape[1:3]
+            rows, columns = np.ix_(*map(np.mod, map(np.arange, shape["size"]), crop))
             crops = [(b, index) for b in batches for index in range(len(b["left"]))]
             pairs = [
                 [batch[name][index].numpy()[rows, columns] for name in VIEWS]

@@ -10,12 +10,14 @@ from dataclasses import replace
 import fake_gpu
 import pytest
 from conftest import ROOT, WITHOUT_TORCH, assert_one_error, command, plain_folder
+from typer.testing import CliRunner
 
 import nas3d
 from nas3d import Nas3dError
 from nas3d.artifacts.bundle import Bundle
 from nas3d.artifacts.profile import Profile
-from nas3d.backends import tensorrt_backend
+from nas3d.backends import profiling, tensorrt_backend
+from nas3d.cli.main import app
 from nas3d.extraction import devices
 
 TRTEXEC = """#!{python}
@@ -72,7 +74,8 @@ def test_the_whole_path_with_a_device_that_has_no_torch(probes, tmp_path):
     profile, model = tmp_path / "device.json", tmp_path / "model"
     assert device("profile", probes, "--out", profile, "--backend", "cpu")["probes"] == 4
     assert "onnxruntime" in Profile.load(profile).conditions["versions"]
-    result = command("extract", "--profile", profile, "--latency", "60s", "--out", model)
+    options = [f"--profile={profile}", "--latency=60s", "--macs=60M", f"--out={model}"]
+    result = CliRunner().invoke(app, ["extract", *options])
     assert "Predicted latency at 64x128" in result.stdout, result.stderr
     stated = Bundle.open(model).manifest["latency"]
     assert (stated["measured"], stated["precision"], stated["runs"]) == (False, "fp16", 0)
@@ -154,9 +157,6 @@ def test_an_operator_too_new_for_the_devices_tensorrt_is_named(orin, tmp_path, m
 
 
 def test_a_predicted_bundle_that_measures_over_budget_is_marked(orin, tmp_path, monkeypatch):
-    from nas3d.backends import profiling
-    from nas3d.cli.main import app
-
     stated = nas3d.extract(tmp_path / "model", profile=orin, latency="10ms")["latency"]
     assert stated["p95_ms"] <= 10
     fake_gpu.install(monkeypatch, "8.5.2", "Orin")

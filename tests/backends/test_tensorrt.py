@@ -54,7 +54,7 @@ def test_tensorrt_builds_subnets_of_every_shipped_space(rtx, name):
 
     batch = [torch.cat([x, x.flip(-1)]) for x in inputs.values()]
     arch = space.sample(np.random.default_rng(0))  # which has most kinds of block
-    network = space.extract(arch, [batch], lambda net, b: net(*b, *[48] * bool(task)))
+    network = space.extract(arch, [batch], lambda net, b: graph(net).train()(*b))
     assert_builds(export_onnx(graph(network), inputs, outputs), "fp32")
 
 

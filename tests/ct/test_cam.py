@@ -152,7 +152,9 @@ def test_the_peak_finds_unseen_lesions_even_if_the_networks_own_map_does_not(
     if misplaced:
         (head,) = model.heads
         offsets = [offset + 12 for offset in head.geometry.offsets]
-        model.heads = [replace(head, geometry=replace(head.geometry, offsets=offsets))]
+        model.heads = [
+            replace(head, family="whole", geometry=replace(head.geometry, offsets=offsets))
+        ]
     for index in range(6):
         path, lesion = unseen_phantom(tmp_path, index)
         coarse = faithful_map(model, found := model(path), "lesion")

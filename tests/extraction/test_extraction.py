@@ -80,7 +80,9 @@ def test_a_budget_nothing_meets_states_the_minimum(shipped):
 def test_the_command_fails_without_input_and_keeps_earlier_results(bundle):
     before = contents(bundle)
     script = (str(ROOT / "tools/extract.py"),)
-    result = command("--latency", "1us", "--out", bundle, "--overwrite", script=script)
+    result = command(
+        "--latency", "1us", "--precision=fp32", "--out", bundle, "--overwrite", script=script
+    )
     assert_one_error(result, "0.001 ms cannot be met", "--size")
     assert contents(bundle) == before
 

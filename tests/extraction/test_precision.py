@@ -119,7 +119,7 @@ def test_an_overflow_that_onnx_runtime_hides_fails_naming_fp16(shipped):
 
 
 @pytest.mark.parametrize("task", ["stereo", "ct"])
-def test_the_precision_is_in_the_graph_whose_ends_stay_float32(lowered, task):
+def test_the_precision_is_in_the_graph_whose_ends_keep_their_types(lowered, task):
     half, int8 = (onnx.load(lowered(task, p) / "model.onnx").graph for p in ("fp16", "int8"))
     types = {item.name: item.data_type for item in half.initializer}
     convolutions = [node for node in half.node if node.op_type == "Conv"]
@@ -130,7 +130,8 @@ def test_the_precision_is_in_the_graph_whose_ends_stay_float32(lowered, task):
     assert not both[-1]
     assert any(both)
     for end in (*half.input, *half.output, *int8.input, *int8.output):
-        assert end.type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+        kind = onnx.TensorProto.UINT8 if end.name in ("left", "right") else onnx.TensorProto.FLOAT
+        assert end.type.tensor_type.elem_type == kind
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])

@@ -223,11 +223,12 @@ def test_a_huge_rate_shows_both_scores_and_keeps_the_starting_weights(tmp_path, 
     assert len({(tmp_path / name / "model.onnx").read_bytes() for name in ("kept", "shipped")}) == 1
 
 
-def test_adapt_learns_what_truth_teaches_and_never_tests_on_it(tmp_path):
+def test_adapt_learns_what_truth_teaches_and_never_tests_on_it(shipped, tmp_path):
     data = plain_folder(tmp_path / "pairs", 4, truth=11)  # 3 px from what the views show
     result = nas3d.adapt(data, tmp_path / "run", **BRIEF | {"steps": 50, "learning_rate": 1e-2})
     assert (result["kept"], result["labels"]) == ("trained", "true")
-    nas3d.extract(tmp_path / "model", run=tmp_path / "run", macs="200M", size="96x128")
+    arch = shipped.space.largest() | {"resolution": 1}
+    nas3d.extract(tmp_path / "model", run=tmp_path / "run", arch=arch, size="96x128")
     assert (
         nas3d.evaluate(tmp_path / "model", plain_folder(tmp_path / "new", 1, truth=11, seed=9))[
             "epe"

@@ -116,7 +116,7 @@ def test_training_lowers_the_validation_error(tmp_path):
     keys = TINY | {"batch_size": 2, "validation_scenes": 8, "calibration_batches": 4}
     before, after = (
         nas3d.search("stereo", tmp_path / str(steps), **keys | {"steps": steps})
-        for steps in (4, 120)
+        for steps in (4, 80)
     )
     for name in ("smallest", "largest"):
         assert after[name]["epe"] < 0.8 * before[name]["epe"]
