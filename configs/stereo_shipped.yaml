@@ -1,18 +1,14 @@
-# Trains the supernet inside the package further, on a GPU with 16 cores beside it.
-# nas3d/pretrained/stereo/CARD.md has the command.
+# Trains the supernet inside the package further; nas3d/pretrained/stereo/CARD.md has the command.
 task: stereo
 space: elastic_stereo
 start: shipped
-grow: true
 seed: 4
-steps: 14000
-learning_rate: 6e-3
-pinned: {resolution: 1}
-batch_size: 10
-crop: 320x640
-max_disparity: 160
-reuse_scenes: true
+steps: 1400
+learning_rate: 1.5e-3
+pinned: {resolution: 1, refine.confidence: pixel}
+batch_size: 2
+crop: 256x512
+max_disparity: 128
 real_share: 0.2
 validation_scenes: 8
-calibration_batches: 1
-scored_subnets: 320
+scored_subnets: 160

@@ -57,12 +57,6 @@ class Ancestors:
         else:
             self.started(space).load_state_dict(self.start.space.supernet.state_dict())
 
-    def freeze(self, space: Space) -> None:
-        """Leave only the weights that the start lacks to be trained."""
-        if self.start is None or self.start.space.fingerprint == space.fingerprint:
-            raise Nas3dError("freeze_start needs grow=true, and a start that lacks some choices")
-        self.started(space).requires_grad_(False)
-
     def started(self, space: Space) -> nn.Module:
         """The part of `space`'s supernet that the start has too: all, unless the space grew."""
         assert self.start
@@ -82,8 +76,6 @@ def train_supernet(
     """Train on every rank, and return what is left for the first alone, which gives the result."""
     space, plan, start = fresh_space(config, task), record.plan, ancestors.start
     ancestors.initialise(space)
-    if config.freeze_start:
-        ancestors.freeze(space)
     strategy = ELASTIC[config.strategy](space, task, config, ancestors.teacher)
     trainer = Trainer(strategy, config, ancestors.device, plan, ranks)
     try:

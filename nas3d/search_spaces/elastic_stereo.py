@@ -3,7 +3,8 @@
 The idea is EASNet's (Wang et al., ECCV 2022), on a far cheaper network. Shallow features are
 correlated at 1/4 size. An hourglass, gated by the left view as in CoEx (Bangunharcana et al., IROS
 2021), aggregates slabs of disparity that lie in the batch axis: every convolution is 2D and no
-weight belongs to one disparity, so image size and disparity range are free.
+weight belongs to one disparity, so image size and disparity range are free. Convex upsampling is
+RAFT's (Teed and Deng, ECCV 2020).
 """
 
 from __future__ import annotations
@@ -16,24 +17,37 @@ from torch.nn import functional as F
 
 from nas3d.search_spaces.pretrained_features import PretrainedFeatures
 from nas3d.search_spaces.stereo_ops import (
-    Contest,
     Estimate,
-    Residual,
     correlate,
     doubled,
+    neighbour_differences,
     pad_to,
     pick_nearest,
-    regroup,
     resize,
     round_up,
     sizes,
     unit_vectors,
 )
-from nas3d.search_spaces.stereo_refinement import LEVEL_PX, Refinement
-from nas3d.space import Cat, Choice, Conv, Prefix, Repeat, Width, conv_norm
+from nas3d.space import Cat, Choice, Conv, OneOf, Prefix, Repeat, Width, conv_norm
 
+LEVEL_PX = 2  # disparity between two levels of the volume
 SLAB = 4  # levels in one slab at 1/8 size
 STRIDE = 32  # of the coarsest scale, across the image and along disparity
+
+
+def regroup(volume: Tensor, channels: int) -> Tensor:
+    """Move disparity between the batch and channel axes. Channels-last memory trains faster."""
+    volume = volume.reshape(-1, channels, *sizes(volume)[2:])
+    return volume.contiguous(memory_format=torch.channels_last)
+
+
+class Residual(nn.Module):
+    def __init__(self, width: Width, kernel: Width = 3) -> None:
+        super().__init__()
+        self.body = conv_norm(width, width, kernel, activation=None, gain=0.5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(x + self.body(x))
 
 
 class GatedBlock(nn.Module):
@@ -129,10 +143,102 @@ class Features(nn.Module):
         return correlate(left, rights, levels), encoded[0], stem
 
 
+class ConvexUpsample(nn.Module):
+    """Each of a cell's `factor`² pixels moves from the cell's disparity towards its neighbours'."""
+
+    CENTRE = 0.01  # the cell's own weight; sigmoids stay finite in half precision, unlike exp
+
+    def __init__(self, width: Width, factor: int) -> None:
+        super().__init__()
+        self.factor = factor
+        self.logits = Conv(width, 8 * factor**2, 1, bias=True)
+        assert self.logits.bias is not None
+        nn.init.constant_(self.logits.bias, -6.0)
+
+    def forward(self, disparity: Tensor, features: Tensor) -> Tensor:
+        batch, _, height, width = sizes(disparity)
+        weights = self.logits(features).sigmoid().float().contiguous()
+        weights = weights.reshape(batch, -1, 8, height, width)
+        pull = (weights * neighbour_differences(disparity).contiguous()[:, None]).sum(2)
+        moved = F.pixel_shuffle(disparity + pull / (weights.sum(2) + self.CENTRE), self.factor)
+        return moved if self.factor == 4 else F.interpolate(moved, scale_factor=4 / self.factor)
+
+
+class CellConfidence(nn.Module):
+    """One confidence for each cell, blended between cells."""
+
+    resize = staticmethod(resize)
+
+    def forward(self, logit: Tensor, *_: Any) -> Tensor:
+        return F.interpolate(logit.sigmoid(), scale_factor=4.0, mode="bilinear")
+
+
+class PixelConfidence(nn.Module):
+    """Checks each pixel against its match, so that a pole is trusted and its rim is not."""
+
+    resize = staticmethod(pick_nearest)
+
+    def __init__(self, width: Width) -> None:
+        super().__init__()
+        self.checks = conv_norm(2, 32, 6, stride=4, activation=None)
+        self.context = conv_norm(width, 32, 1, activation=None)
+        self.offsets = Conv(32, 16, 1)
+        nn.init.zeros_(self.offsets.weight)
+
+    def forward(
+        self, logit: Tensor, features: Tensor, disparity: Tensor, views: list[Tensor]
+    ) -> Tensor:
+        left, right = (view[:, 1:2] for view in views)  # green stands for grey
+        disparity, width = disparity.detach(), sizes(disparity)[3]
+        columns = torch.arange(width, device=left.device) + 0.5 - disparity
+        matched = right.gather(3, columns.clamp(0, width - 1).long())
+        steps = disparity - F.pad(disparity[..., :-1], (1, 0))
+        checks = torch.cat([(left - matched).abs() / 32, steps / 4], 1).tanh()
+        hidden = F.relu(self.checks(checks) + self.context(features))
+        return F.pixel_shuffle((logit + self.offsets(hidden).float()).sigmoid(), 4)
+
+
+class Refinement(nn.Module):
+    """From scores at 1/4 size to full-size disparity and confidence."""
+
+    def __init__(self, stem_width: Width) -> None:
+        super().__init__()
+        width = Choice("refine.width", (16, 32, 48))
+        self.evidence = conv_norm(16, width, activation=None)
+        self.detail = conv_norm(stem_width, width, 4, stride=2, activation=None)
+        self.blocks = Repeat(Choice("refine.depth", (0, 1, 2, 3)), lambda _: Residual(width))
+        self.head = Conv(width, 2, 1, bias=True)
+        self.upsample = OneOf(
+            "refine.upsample", {"half": ConvexUpsample(width, 2), "full": ConvexUpsample(width, 4)}
+        )
+        self.confidence: Any = OneOf(
+            "refine.confidence", {"cell": CellConfidence(), "pixel": PixelConfidence(width)}
+        )
+
+    def forward(
+        self, scores: Tensor, volume: Tensor, stem: Tensor, views: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        # The best level and its two neighbours only: a mean over all levels would smear edges.
+        best = scores.argmax(-1, keepdim=True)
+        window = (best + torch.arange(-2, 3, device=best.device)).clamp(0, sizes(scores)[3] - 1)
+        peak = window[..., 1:4]
+        probabilities = scores.softmax(-1).gather(-1, peak).permute(0, 3, 1, 2)  # (B, 3, h, w)
+        similarity = volume.gather(-1, window).permute(0, 3, 1, 2)
+        level = (probabilities * peak.permute(0, 3, 1, 2)).sum(1, keepdim=True)
+        disparity = LEVEL_PX * level / probabilities.sum(1, keepdim=True)
+
+        steps = (neighbour_differences(disparity.detach()) / 6).tanh()
+        evidence = self.evidence(regroup(torch.cat([probabilities, similarity, steps], 1), 16))
+        features = self.blocks(F.relu(evidence + self.detail(stem)))
+        residual, certainty = self.head(features).float().contiguous().split(1, 1)
+        disparity = self.upsample(disparity + residual, features)
+        return disparity, self.confidence(certainty, features, disparity, views)
+
+
 class ElasticStereo(nn.Module):
     """`encoder` names a timm model whose features join the matching ones; `weights` is its file."""
 
-    grown = (("refine.confidence",), ("refine.looks",))
+    grown = (("refine.confidence",),)
 
     def __init__(self, encoder: str = "", weights: str = "") -> None:
         super().__init__()
@@ -158,16 +264,10 @@ class ElasticStereo(nn.Module):
         coarse = first(regroup(volume.permute(0, 3, 1, 2), SLAB), context, below)
         aggregated = doubled(regroup(coarse, levels), "bilinear")
         scores = (aggregated.permute(0, 2, 3, 1) + volume * self.trust).float()
-        disparity, confidence, contest = self.refinement(scores, volume, stem, views)
+        disparity, confidence = self.refinement(scores, volume, stem, views)
 
-        def restored(image: Tensor) -> Tensor:
-            return pick_nearest(image[..., :rows, :columns], height, width)
-
-        if contest:
-            first, rival, logit = map(restored, contest)
-            contest = Contest(first / ratio, rival / ratio, logit)
+        disparity = pick_nearest(disparity[..., :rows, :columns], height, width) / ratio
         confidence = self.refinement.confidence.resize(
             confidence[..., :rows, :columns], height, width
         )
-        disparity, level_px, cell_px = restored(disparity) / ratio, LEVEL_PX / ratio, 4 / ratio
-        return Estimate(disparity, confidence, scores, level_px, cell_px, contest=contest)
+        return Estimate(disparity, confidence, scores, LEVEL_PX / ratio, 4 / ratio)

@@ -10,18 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nas3d.space import Conv, Norm, Width, conv_norm
+from nas3d.space import Conv, Width, conv_norm
 
 _IMAGENET = ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
 _TILES = (32, 24, 40, 16)  # left columns per matrix product, the fastest first
-
-
-class Contest(NamedTuple):
-    """Two disparities for each pixel, and the logit that the rival is better. Each (B, 1, H, W)."""
-
-    first: Tensor
-    rival: Tensor
-    logit: Tensor
 
 
 class Estimate(NamedTuple):
@@ -38,17 +30,6 @@ class Estimate(NamedTuple):
     """The side of one of the h x w cells, which start at the image's top left corner."""
     stages: tuple[Tensor, ...] = ()
     """Earlier disparities for the loss: in pixels of the input, at its size or 1/2, 1/4, ..."""
-    contest: Contest | None = None
-    """What `disparity` was chosen from, if it was."""
-
-
-class Residual(nn.Module):
-    def __init__(self, width: Width, dilation: int = 1) -> None:
-        super().__init__()
-        self.body = nn.Sequential(Conv(width, width, dilation=dilation), Norm(width, gain=0.5))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.relu(x + self.body(x))
 
 
 class ConfidenceHead(nn.Module):
@@ -65,12 +46,6 @@ class ConfidenceHead(nn.Module):
 def sizes(tensor: Tensor) -> list[int]:
     """The shape as plain numbers, which an exported graph holds as constants."""
     return [int(size) for size in tensor.shape]
-
-
-def regroup(volume: Tensor, channels: int) -> Tensor:
-    """Move disparity between the batch and channel axes. Channels-last memory trains faster."""
-    volume = volume.reshape(-1, channels, *sizes(volume)[2:])
-    return volume.contiguous(memory_format=torch.channels_last)
 
 
 def round_up(size: float, multiple: int) -> int:

@@ -62,7 +62,7 @@ class Space:
         """This space, and then each earlier form of it, on the same weights.
 
         A supernet's `grown` has, for each release, the names of the `OneOf`s that it added. The
-        first option of each gives the network of the release before.
+        first option of each has no weights, and gives the network of the release before.
         """
         yield self
         if grown := getattr(self.supernet, "grown", ()):

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nas3d.search_spaces.stereo_ops import Contest, Estimate, warp
+from nas3d.search_spaces.stereo_ops import Estimate, warp
 from nas3d.stereo.metrics import THIN_NEARER_PX, THIN_WIDTH_PX
 
 _DISPARITY_WEIGHT = 4.0
 _HIDDEN_WEIGHT = 0.2  # what only the left camera sees is a guess, and would fill the loss
 _THIN_WEIGHT = 5.0  # or a pole would lose its cell's vote to what lies behind it
 _CONFIDENCE_WEIGHT = 0.6
-_MOST_AT_STAKE = 2.0  # as a log of the error: beyond 6 px, one miss is as bad as another
 _NOISE = 20.0  # a window of less variance than this, in grey levels, says little
 _RIGHT_WITHIN_PX = 2  # confidence is the chance of an error below this
 
@@ -63,8 +62,6 @@ def stereo_loss(
             penalty = F.smooth_l1_loss(disparity, target, reduction="none")
         loss = loss + factor * (penalty * share).sum()
 
-    if estimate.contest:
-        loss = loss + (_contest_penalty(estimate.contest, truth) * weight).sum()
     if robust and estimate.scores is not None:
         target = _level_targets(estimate, truth, weight)
         if teacher and teacher.scores is not None and teacher.scores.shape == target.shape:
@@ -91,14 +88,6 @@ def photometric_loss(disparity: Tensor, left: Tensor, right: Tensor, truth: Tens
     spread = aa - mean_a**2 + bb - mean_b**2
     likeness = (2 * (ab - mean_a * mean_b) + _NOISE) / (spread + _NOISE)
     return ((1 - likeness).clamp(max=1) * counted).mean()
-
-
-def _contest_penalty(contest: Contest, truth: Tensor) -> Tensor:
-    """The first disparity's error, and the choice's cross-entropy times what is at stake."""
-    first, rival = ((disparity - truth).abs().log1p() for disparity in contest[:2])
-    gain = (first.clamp(max=_MOST_AT_STAKE) - rival.clamp(max=_MOST_AT_STAKE)).detach()
-    wrongness = F.softplus(-gain.sign() * contest.logit)
-    return _DISPARITY_WEIGHT * (first + gain.abs() * wrongness)
 
 
 def _hidden(disparity: Tensor) -> Tensor:

@@ -56,7 +56,6 @@ class Config:
     start: str | None = None
     start_share: float = between(0, 1, default=0.0)
     grow: bool = False
-    freeze_start: bool = False
     teacher: str | None = None
 
     phases: tuple[Phase, ...] = ()

@@ -80,8 +80,7 @@ class Sandwich(Strategy):
             with cast:
                 output = self.task.run(self.space.bind(arch), batch)
             loss = self.task.loss(output, batch, taught, self.config.distill, phase.loss_weights)
-            if loss.requires_grad:  # or all of this subnet is frozen
-                (loss * share).backward()
+            (loss * share).backward()
             total = total + loss.detach() * share
             if taught is None and self.teaches and self.config.distill:
                 taught = type(output)(*(x.detach() if isinstance(x, Tensor) else x for x in output))

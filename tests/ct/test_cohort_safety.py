@@ -168,6 +168,8 @@ def test_covid_ctsets_split_files_are_obeyed(tmp_path):
 
 def test_each_fold_is_preprocessed_without_its_own_test_scans(tmp_path):
     sheet = write_csv(tmp_path / "l.csv", labelled_scans(tmp_path, 10))
+    bone = sitk.ReadImage(tmp_path / "P001-0.nii.gz")
+    sitk.WriteImage(sitk.Maximum(bone, 8 * bone), tmp_path / "P001-0.nii.gz")
     nas3d.search("ct", tmp_path / "run", data=sheet, **QUICK | {"k_fold": True, "steps": 1})
     windows = set()
     for fold in range(5):

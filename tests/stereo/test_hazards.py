@@ -6,7 +6,7 @@ import pytest
 import torch
 from conftest import shifted_pair
 
-from nas3d.search_spaces.stereo_ops import Contest, Estimate
+from nas3d.search_spaces.stereo_ops import Estimate
 from nas3d.stereo.datasets.pairs import Pair
 from nas3d.stereo.exporter import StereoExporter
 from nas3d.stereo.hazards import Hazard, hazard_pairs, risk, validation_metrics
@@ -44,15 +44,6 @@ def test_a_mistake_on_a_pole_weighs_five_times_one_on_a_wall():
     disparity = (truth + 1).requires_grad_()
     stereo_loss(Estimate(disparity, torch.full_like(truth, 0.5)), truth).backward()
     assert disparity.grad[0, 0, 0, 41] / disparity.grad[0, 0, 0, 80] == pytest.approx(5)
-
-
-def test_a_pixel_learns_to_take_the_better_of_its_two_disparities():
-    truth, logit = torch.full((1, 1, 1, 40), 4.0), torch.zeros(1, 1, 1, 40, requires_grad=True)
-    first, rival = truth.clone(), truth.clone()
-    first[..., 10], rival[..., 20] = 30, 30
-    contest = Contest(first, rival, logit)
-    stereo_loss(Estimate(truth, torch.full_like(truth, 0.5), contest=contest), truth).backward()
-    assert logit.grad.flatten().sign()[[10, 20, 30]].tolist() == [-1, 1, 0]
 
 
 def test_the_truth_of_a_dim_pair_is_enlarged_with_it():

@@ -99,6 +99,8 @@ def _draw(section: Section, scored: Scored, metrics: Mapping[str, Any]) -> None:
     ) as axes:
         axes.plot((0, 1), (0, 1), ":", color="0.6")
         for name, truth, probabilities in shown:
-            observed, stated = calibration_curve(truth, probabilities, n_bins=10)
+            observed, stated = calibration_curve(
+                truth, probabilities, n_bins=10, strategy="uniform"
+            )
             counts = np.bincount(np.searchsorted(np.linspace(0, 1, 11)[1:-1], probabilities))
             axes.scatter(stated, observed, 15 + 300 * counts[counts > 0] / len(truth), label=name)
