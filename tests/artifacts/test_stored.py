@@ -51,6 +51,17 @@ def test_a_profile_serves_the_shipped_supernet(stored):
     assert manifest["latency"]["size"] == [32, 64] and not manifest["latency"]["measured"]
 
 
+@pytest.mark.parametrize("stored", range(2, FORMAT_VERSION + 1), indirect=True)
+def test_a_run_of_families_gives_its_ensemble_again(stored):
+    run, chest = stored / "families_run", phantom(np.random.default_rng(9), True, small=True)[0]
+    write_nifti(scan := stored / "scan.nii", chest.voxels, chest)
+    nas3d.extract(stored / "model", run=run, params="1M", backend="cpu")
+    before, now = (nas3d.load(bundle)(scan) for bundle in (run / "bundle", stored / "model"))
+    assert now.probabilities == pytest.approx(before.probabilities, abs=1e-4)
+    nas3d.report(run, stored / "page.html")
+    assert "the local network" in (stored / "page.html").read_text()
+
+
 # Format 2 stores these as format 1 did.
 first_format = pytest.mark.parametrize("stored", [1], indirect=True)
 

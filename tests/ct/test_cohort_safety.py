@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import SimpleITK as sitk
 from conftest import ROOT, TINY_CT, command, contents, labelled_scans, write_csv, write_volume
 from dicom_files import write_series
 

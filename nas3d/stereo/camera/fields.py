@@ -117,7 +117,10 @@ def _parsed(path: Path) -> Any:
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         text = file.read(MAX_BYTES).decode("utf-8-sig").strip()
     if re.search(r"(?m)^\[STEREO]", text):
-        (parser := configparser.ConfigParser(strict=False, interpolation=None)).read_string(text)
+        parser = configparser.ConfigParser(
+            strict=False, interpolation=None, inline_comment_prefixes=("#", ";")
+        )
+        parser.read_string(text)
         return _mapping((name, _mapping(part.items())) for name, part in parser.items())
     if path.suffix.lower() == ".txt" or re.search(r"(?m)^\s*cam0\s*=", text):
         return _mapping(m.groups() for m in map(_LINE.match, text.splitlines()) if m)
