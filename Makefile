@@ -2,6 +2,8 @@ PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/uv pip install --quiet --python $(VENV)
+# One thread for each worker, and a glibc that keeps freed tensors' memory instead of unmapping it.
+QUICKER = OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=1073741824
 export ORT_DISABLE_TELEMETRY = 1
 # uv compiles nothing, so with this set every command would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -16,7 +18,7 @@ test: $(VENV)/.dev $(VENV)/oldest
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(MAKE) --jobs=2 types oldest
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+	$(QUICKER) $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 .PHONY: types oldest
 types:

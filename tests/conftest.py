@@ -236,8 +236,8 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def brief_extraction():
-    """Searches are short, and the shipped supernet has a few small scenes, rendered once."""
+def small_sizes():
+    """Short searches and timings, small slices, and a few scenes for the shipped supernet."""
     make = StereoTask._make_samples
     small = {"crop": (160, 320), "batch_size": 3, "validation_size": (96, 192)}
     few = functools.cache(lambda task: make(task.with_options(small), 12))
@@ -249,6 +249,8 @@ def brief_extraction():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(StereoTask, "_make_samples", samples)
         patch.setattr(selection, "FIRST_TRIALS", 150)
+        patch.setattr("nas3d.backends.timing._MOST_RUNS", 5)
+        patch.setattr("nas3d.search_spaces.slice_ct._CUBE_PX", 64)
         yield
 
 

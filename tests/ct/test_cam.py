@@ -14,7 +14,7 @@ from torch import nn
 import nas3d
 from nas3d.ct.cam.geometry import Geometry
 from nas3d.ct.cam.grad_cam import grad_cam, rebuild
-from nas3d.ct.cam.maps import faithful_map, on_scan, write_cam
+from nas3d.ct.cam.maps import faithful_map, on_scan, peak_of, write_cam
 from nas3d.ct.cam.occlusion import EvidenceMap
 from nas3d.ct.cam.pictures import colours
 from nas3d.ct.cam.tracing import GeometryTracer
@@ -144,22 +144,27 @@ def test_a_negative_map_is_all_zeros_with_a_notice(phantom_run, tmp_path):
     assert not sitk.GetArrayFromImage(sitk.ReadImage(tmp_path / "cam.nii.gz")).any()
 
 
-@pytest.mark.parametrize("misplaced", [False, True])
-def test_the_peak_finds_unseen_lesions_even_if_the_networks_own_map_does_not(
-    phantom_run, tmp_path, misplaced
-):
+def test_the_peak_finds_unseen_lesions(phantom_run, tmp_path):
     model, hits = nas3d.load(phantom_run / "bundle"), []
-    if misplaced:
-        (head,) = model.heads
-        offsets = [offset + 12 for offset in head.geometry.offsets]
-        model.heads = [
-            replace(head, family="whole", geometry=replace(head.geometry, offsets=offsets))
-        ]
     for index in range(6):
         path, lesion = unseen_phantom(tmp_path, index)
         coarse = faithful_map(model, found := model(path), "lesion")
         hits.append(ndimage.binary_dilation(lesion).flat[on_scan(model, found, coarse).argmax()])
     assert sum(hits) >= 5
+
+
+def test_a_misplaced_map_is_replaced_by_one_that_points_at_the_lesion(phantom_run, tmp_path):
+    model, (path, lesion) = nas3d.load(phantom_run / "bundle"), unseen_phantom(tmp_path, 2)
+    found, (head,) = model(path), model.heads
+    own = faithful_map(model, found, "lesion")
+    peak = np.array(own.peak(model.size))
+    away = np.where(peak < np.divide(model.size, 2), 0.3, -0.3) * model.size
+    misplaced = replace(head.geometry, offsets=(head.geometry.offsets + away).tolist())
+    model.heads = [replace(head, family="whole", geometry=misplaced)]
+    coarse = faithful_map(model, found, "lesion")
+    assert (own.method, coarse.method) == ("cam", "occlusion")
+    gap = abs(peak_of(on_scan(model, found, coarse)) - np.argwhere(lesion).mean(0))
+    assert (gap < 0.15 * np.array(lesion.shape)).all()
 
 
 def test_grad_cam_works_at_any_layer_and_leaves_no_hooks(tmp_path):

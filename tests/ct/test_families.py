@@ -33,6 +33,7 @@ from nas3d.ct.scans.phantoms import phantom
 from nas3d.ct.scans.scan import Scan
 from nas3d.search_spaces import load_space
 from nas3d.search_spaces.ct_families import pooling
+from nas3d.search_spaces.slice_ct import slice_counts
 from nas3d.train.finished import TrainedRun
 
 
@@ -153,7 +154,7 @@ def test_a_slice_map_adds_up_to_its_logits(size):
         weight.data.normal_(0, 0.1)
     network = space.extract(space.largest(), [], None)
     logits, maps = network(torch.rand(1, 1, *size))
-    assert list(maps.shape[2:]) == ([4, 4, 4] if size[0] == 20 else [6, 4, 5])
+    assert list(maps.shape[2:]) == (slice_counts(size) if size[0] == 20 else [6, 4, 5])
     torch.testing.assert_close(maps.sum((2, 3, 4)), logits, atol=1e-3, rtol=1e-3)
 
 

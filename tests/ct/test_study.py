@@ -222,7 +222,7 @@ def test_the_metrics_agree_with_scikit_learns():
     p = p.round(1).clip(0.05, 0.95)  # with ties
     cases = Cases.of_scans(truth.astype(int), np.c_[1 - p, p], range(90))
     found = class_metrics(cases, ["no", "yes"], "yes")
-    slope = LogisticRegression(C=1e12, tol=1e-9).fit(np.log(p / (1 - p))[:, None], truth).coef_
+    slope = LogisticRegression(alpha=1e-12, tol=1e-9).fit(np.log(p / (1 - p))[:, None], truth).coef_
     expected = {
         "npv": sklearn_metrics.precision_score(~truth, cases.called == 0),
         "pr_auc": sklearn_metrics.average_precision_score(truth, p),

@@ -61,9 +61,7 @@ def choose(run, actual, budget_ms):
 def test_a_subnet_that_measures_over_budget_is_rejected(shipped, caplog):
     with caplog.at_level(logging.INFO, "nas3d"):
         chosen = choose(shipped, lambda ms: 14.0 if ms > 7 else ms, 10)
-    assert re.match(r"predicted [78]\.\d ms", caplog.messages[0])
-    assert "measured 14.0 ms" in caplog.messages[0]
-    assert "rejected" in caplog.messages[0]
+    assert re.search(r"predicted [78]\.\d ms, measured 14\.0 ms.*rejected", caplog.text)
     assert 5 < chosen.timing.p95_ms <= 10
 
 
@@ -81,13 +79,23 @@ def test_the_command_fails_without_input_and_keeps_earlier_results(bundle):
     before = contents(bundle)
     script = (str(ROOT / "tools/extract.py"),)
     result = command(
-        "--latency", "1us", "--precision=fp32", "--out", bundle, "--overwrite", script=script
+        "--latency",
+        "1us",
+        "--size=64x96",
+        "--backend=cpu",
+        "--precision=fp32",
+        "--out",
+        bundle,
+        "--overwrite",
+        script=script,
     )
     assert_one_error(result, "0.001 ms cannot be met", "--size")
     assert contents(bundle) == before
 
 
-def test_timing_ignores_the_first_call():
+def test_timing_ignores_the_first_call(monkeypatch):
+    monkeypatch.setattr("nas3d.backends.timing._MOST_RUNS", 200)
+
     class Warming(Runner):
         target, now = FAKE, 0.0
         inputs = {"left": np.zeros(3)}  # noqa: RUF012

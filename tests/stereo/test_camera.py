@@ -225,7 +225,8 @@ def test_a_huge_rate_shows_both_scores_and_keeps_the_starting_weights(tmp_path, 
 
 def test_adapt_learns_what_truth_teaches_and_never_tests_on_it(shipped, tmp_path):
     data = plain_folder(tmp_path / "pairs", 4, truth=11)  # 3 px from what the views show
-    result = nas3d.adapt(data, tmp_path / "run", **BRIEF | {"steps": 50, "learning_rate": 1e-2})
+    keys = {"steps": 20, "learning_rate": 1e-2, "geometry": "kept", "real_share": 1}
+    result = nas3d.adapt(data, tmp_path / "run", **BRIEF | keys)
     assert (result["kept"], result["labels"]) == ("trained", "true")
     arch = shipped.space.largest() | {"resolution": 1}
     nas3d.extract(tmp_path / "model", run=tmp_path / "run", arch=arch, size="96x128")

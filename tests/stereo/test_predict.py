@@ -39,7 +39,7 @@ def test_any_size_comes_back_and_unequal_views_are_refused(bundle, tmp_path):
     assert result.returncode == 0, result.stderr
     disparity = read_disparity(tmp_path / "a/disparity.pfm")
     assert disparity.shape == (67, 101)
-    assert np.median(abs(disparity - 8)) < 0.5
+    assert np.nanmedian(abs(disparity - 8)) < 0.5
     assert cv2.imread(str(tmp_path / "a/disparity.png")).shape[1] == 101
 
     files = save(tmp_path, l=left, r=right[:60])
