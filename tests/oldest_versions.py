@@ -54,10 +54,11 @@ if __name__ == "__main__":
     assert "predict" in nas3d("--help") and "--calib" in nas3d("predict", "--help")
     assert nas3d("doctor", "--json")["backends"]["onnxruntime-cpu"]["ready"]
     with tempfile.TemporaryDirectory() as scratch:
-        stored = shutil.copytree(Path(__file__).parent / "stored/1", Path(scratch, "stored"))
+        stored = shutil.copytree(Path(__file__).parent / "stored", Path(scratch, "stored"))
         try:
-            stereo(stored)
-            ct(stored)
+            for version in stored.iterdir():
+                stereo(version)
+            ct(stored / "1")
         except subprocess.CalledProcessError as error:
             sys.exit(error.stderr)
     print("the device commands run on the lowest versions")

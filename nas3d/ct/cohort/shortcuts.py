@@ -64,7 +64,7 @@ def audit(scans: Sequence[Audited], labels: np.ndarray, what: str) -> dict[str, 
 
 def shortcut_auc(facts: np.ndarray, labels: np.ndarray, patients: Sequence[str]) -> float | None:
     """The cross-validated AUC from `facts` alone, by the better of a forest and a line."""
-    if len(set(labels)) < 2 or min(len(set(patients)), np.bincount(labels).max()) < 2:
+    if len(set(labels)) < 2 or min(len(set(patients)), int(np.bincount(labels).max())) < 2:
         return None
     labels = np.unique(labels, return_inverse=True)[1]
     if (facts == facts[0]).all():
@@ -74,7 +74,7 @@ def shortcut_auc(facts: np.ndarray, labels: np.ndarray, patients: Sequence[str])
     aucs = []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about rare classes, whose folds are passed over here
-        folds = StratifiedGroupKFold(min(FOLDS, len(set(patients)), np.bincount(labels).max()))
+        folds = StratifiedGroupKFold(min(FOLDS, len(set(patients)), int(np.bincount(labels).max())))
         for fit, held in folds.split(facts, labels, patients):
             if set(labels[fit]) == set(labels[held]) == set(labels):
                 probabilities = [

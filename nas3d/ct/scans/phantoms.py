@@ -43,7 +43,7 @@ def phantom(rng: np.random.Generator, lesion: bool, small: bool = False) -> tupl
 
     mask = np.zeros(shape, bool)
     if lesion:
-        place = rng.uniform(-0.42, 0.42, 3) * lung_radii + (0, 10, rng.choice((-82, 82)))
+        place = rng.uniform(-0.42, 0.42, 3) * lung_radii + (0, 10, int(rng.choice((-82, 82))))
         radii = rng.uniform(8, 12, 3) if small else rng.uniform(24, 34, 3)
         mask = ellipsoid(place, tuple(radii)) & lungs & ~heart
         voxels[mask] = rng.uniform(-100 if small else -350, 40)
