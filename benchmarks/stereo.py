@@ -28,7 +28,7 @@ from nas3d.stereo.sgbm import Sgbm
 
 SUBNETS = {
     "100ms": "--latency=100ms",  # first, so it pays for profiling the device
-    **{budget: f"--latency={budget}" for budget in ("20ms", "30ms", "60ms", "250ms")},
+    **{budget: f"--latency={budget}" for budget in ("30ms", "60ms", "200ms", "400ms")},
 }
 SIZES = (  # height, width, maximum disparity and threads
     (240, 320, 192, 1), (720, 1280, 192, 1), (1080, 1920, 192, 1),
@@ -106,15 +106,15 @@ def sizes(folder: Path) -> None:
     for height, width, reach, threads in SIZES:
         cv2.setNumThreads(threads)
         size, views = f"{height}x{width}", views_of(height, width)
-        options: dict[str, Any] = {"like": folder / "30ms", "size": size, "max_disparity": reach}
-        bundle = extracted(folder / f"30ms-{size}-{reach}", **options)
+        options: dict[str, Any] = {"like": folder / "60ms", "size": size, "max_disparity": reach}
+        bundle = extracted(folder / f"60ms-{size}-{reach}", **options)
         calls: dict[str, Any] = {
             "ours": partial(nas3d.load(bundle, "cpu", threads), *views),
             "SGBM": partial(Sgbm(reach).matcher.compute, *views),
         }
         ours, sgbm = (timing.median_ms for timing in time_in_turn(calls, 20, 4).values())
         rows[f"{size}, {reach} px, threads: {threads}"] = [ours, sgbm, sgbm / ours]
-    table(["The 30ms network, from Python", "ms", "SGBM's ms", "Speed, SGBM = 1"], rows)
+    table(["The 60ms network, from Python", "ms", "SGBM's ms", "Speed, SGBM = 1"], rows)
 
 
 if __name__ == "__main__":
