@@ -116,7 +116,7 @@ def adapt(folder: Path, truth: bool) -> None:
             shutil.copy(file, folder / "kitti" / file.parent.name)
     run, rows = folder / ("adapted-truth" if truth else "adapted"), {}
     print(nas3d.adapt(folder / "kitti", run, truth=truth, minutes=10, threads=1, device="cpu"))
-    for budget in ("30ms", "100ms"):
+    for budget in ("40ms", "100ms"):
         before, after = (
             score_pairs([matcher(bundle(folder, budget, source))], pairs[1::2])[0]["bad2"]
             for source in (None, run)

@@ -79,7 +79,7 @@ def stream(folder: Path) -> None:
         for number in range(_FRAMES):
             writer.write(np.hstack([np.roll(view, number, 1) for view in views]))
         writer.release()
-        for budget in ("30ms", "100ms"):
+        for budget in ("40ms", "100ms"):
             model = nas3d.load(
                 extracted(folder / budget, latency=budget), focal=700, baseline="12cm"
             )

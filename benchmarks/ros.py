@@ -28,7 +28,7 @@ OUTPUTS = {"depth/image": (Image, 2000), "points2": (PointCloud2, 100)}  # and s
 
 
 def node(folder: Path) -> None:
-    model = nas3d.load(folder / "30ms", focal=700, baseline="12cm")
+    model = nas3d.load(folder / "40ms", focal=700, baseline="12cm")
     images = [
         Image(height=HEIGHT, width=WIDTH, encoding="rgb8", step=3 * WIDTH, data=pixels.tobytes())
         for pixels in (cv2.resize(view, (WIDTH, HEIGHT)) for view in motorcycle()[:2])

@@ -98,10 +98,13 @@ def warp(right: Tensor, disparity: Tensor) -> Tensor:
 
 def pick_nearest(image: Tensor, height: int, width: int) -> Tensor:
     """Resize without blending, which would invent disparities between an edge's two sides."""
-    for axis, size in ((3, width), (2, height)):
-        if (length := sizes(image)[axis]) != size:
-            nearest = (2 * torch.arange(size, device=image.device) + 1) * length // (2 * size)
-            image = image.index_select(axis, nearest)
+    if sizes(image)[2:] == [height, width]:
+        return image
+    # Columns are picked as rows: ONNX Runtime takes ten times as long along the last axis.
+    for size in (width, height):
+        image = image.transpose(2, 3)
+        nearest = (2 * torch.arange(size, device=image.device) + 1) * sizes(image)[2] // (2 * size)
+        image = image.index_select(2, nearest)
     return image
 
 
