@@ -214,7 +214,10 @@ def findings_run(once, encoder_weights):
 @pytest.fixture(scope="session")
 def phantom_run(once):
     keys = {"steps": 500, "phantoms": 100, "k_fold": False, "threads": 1, "report": False}
-    keys |= {"pinned": {"family": "local"}, "candidates": 1}
+    keys |= {
+        "pinned": {"family": "local", "local.voxel": "medium", "window": "lung"},
+        "candidates": 1,
+    }
     return once("phantoms", lambda run: nas3d.search("ct", run, **keys))
 
 

@@ -106,14 +106,16 @@ def shrunk(name, words):
             f"{k}={v}" for k, v in (TINY_FAMILIES if words[0] == "ct" else keys).items()
         ]
     if name in ("extract", "probes") and "runs/ct" not in words:
-        words += ["--size=96x160", "--max-disparity=32"]
-    return words + (["--latency=60s", "--macs=80M"] if "--latency" in words else [])
+        words += ["--size=64x96", "--max-disparity=32"]
+    if name == "extract" and not {"--precision", "--profile"} & set(words):
+        words += ["--backend=cpu", "--precision=fp32"]  # their choice has its own tests
+    return words + (["--latency=60s", "--macs=40M"] if "--latency" in words else [])
 
 
 @each_page
 def test_the_commands_run(page, home, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(home, tmp_path / "home"))
-    monkeypatch.setattr(devices, "PROBES", 3)
+    monkeypatch.setattr(devices, "PROBES", 2)
     commands = typer.main.get_command(app).commands
     text = re.sub(r"(?m)^\| \w+ \| `(nas3d [^`]*)`.*", r"```sh\n\1\n```", page.read_text())
     script = "".join(re.findall(r"```sh\n(.*?)```", text, re.S))

@@ -24,7 +24,6 @@ from nas3d.stereo.scenes.augment import (
     random_crop,
     random_light,
     rescaled,
-    side_by_side,
 )
 from nas3d.stereo.scenes.obstacles import with_obstacles
 from nas3d.stereo.scenes.render import render_scene
@@ -37,13 +36,10 @@ _HAZARD_PAIRS = 6
 _REAL_TEXTURES = 32
 _HARSH_EVERY = 4
 _OBSTACLE_SHARE, _BLINDED_SHARE = 0.5, 0.015
-# A scene returns so many steps later: to the worker that kept it, if their number divides this.
-_REUSE_STEPS = 60
 _KEPT_PIXELS = 1 << 24
 _REAL_VALIDATION_PAIRS = 24
 _REAL_VALIDATION_SIZE = (384, 768)
 _REAL_VALIDATION_DISPARITY = 192
-SceneKey = tuple[int, int, int]  # the random stream, the step, and the place in its batch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +51,6 @@ class StereoOptions:
     photometric: float = at_least(0, default=0.0)
     geometry: Geometry = "varied"
     data_weights: tuple[float, ...] = at_least(1e-9, default=())
-    reuse_scenes: bool = False
     real_share: float = between(0, 1, default=0.5)
     validation_share: float = between(0, 1, default=0.25)
     validation_scenes: int = at_least(0, default=12)
@@ -67,7 +62,6 @@ class StereoData:
     def __init__(self, options: StereoOptions, seed: int, folders: Sequence[Path]) -> None:
         self.options, self.seed = options, seed
         self._kept: dict[PairFiles, Pair] = {}
-        self._scenes: dict[SceneKey, tuple[Pair, float]] = {}
         if options.data_weights and len(options.data_weights) != len(folders):
             raise Nas3dError(f"data_weights needs a number for each of {len(folders)} data paths")
         sets = [[pair for pair in find_pairs(folder) if not pair.for_testing] for folder in folders]
@@ -97,31 +91,23 @@ class StereoData:
         return [*built_in_textures(), *(view[:768, :768].astype(np.uint8) for view in real)]
 
     def training_batch(self, step: int, half: int | None = None) -> Batch:
-        options, stream = self.options, _TRAINING if half is None else _HALVES + half
-        repeats = options.batch_size // 2 if options.reuse_scenes and step >= _REUSE_STEPS else 0
-        keys = [(stream, step, index) for index in range(options.batch_size - repeats)]
-        keys += [(stream, step - _REUSE_STEPS, index) for index in range(repeats)]
-        rng = np.random.default_rng([self.seed, stream, step])
-        scenes = {key: self._scenes.get(key) or self._new_scene(key, half) for key in keys}
-        if options.reuse_scenes:
-            recent = (self._scenes | scenes).items()
-            self._scenes = {key: x for key, x in recent if 0 <= step - key[1] < _REUSE_STEPS}
-        pairs = [self._photographed(rng, *scene) for scene in scenes.values()]
-        return as_batch(pairs, options.max_disparity)
+        rng = np.random.default_rng(
+            [self.seed, _TRAINING if half is None else _HALVES + half, step]
+        )
+        pairs = [self._training_pair(rng, half) for _ in range(self.options.batch_size)]
+        return as_batch(pairs, self.options.max_disparity)
 
-    def _new_scene(self, key: SceneKey, half: int | None) -> tuple[Pair, float]:
-        """A scene or a real crop, and the most disparity that it may hold."""
-        options, rng = self.options, np.random.default_rng([self.seed, *key, 1])
+    def _training_pair(self, rng: np.random.Generator, half: int | None) -> Pair:
+        options, (real, odds) = self.options, self._pools[half]
         # Some pairs are enlarged, as a subnet with a high working resolution sees them.
         zoom = rng.uniform(1, 1.6) if options.geometry == "varied" and rng.random() < 0.3 else 1
         size = [round(side / zoom) for side in options.crop]
         reach = (options.max_disparity - 2) / zoom
-        if self._pools[half][0] and rng.random() < options.real_share:
-            return self._real_crop(rng, half, size, reach), reach
-        return render_scene(rng, self._textures, size, reach), reach
-
-    def _photographed(self, rng: np.random.Generator, pair: Pair, reach: float) -> Pair:
-        options = self.options
+        if real and rng.random() < options.real_share:
+            files = real[int(np.searchsorted(odds, rng.random() * odds[-1]))]
+            pair = random_crop(rng, self._read(files), size, reach, options.geometry)
+        else:
+            pair = render_scene(rng, self._textures, size, reach)
         if options.geometry != "varied":
             return rescaled(photograph(rng, pair), *options.crop)
         if rng.random() < _OBSTACLE_SHARE:
@@ -129,19 +115,6 @@ class StereoData:
         if rng.random() < _BLINDED_SHARE:
             pair = blinded(rng, pair)
         return rescaled(photograph(rng, pair, random_light(rng)), *options.crop)
-
-    def _real_crop(
-        self, rng: np.random.Generator, half: int | None, size: Sequence[int], reach: float
-    ) -> Pair:
-        (real, odds), geometry = self._pools[half], self.options.geometry
-        pair = self._read(real[int(np.searchsorted(odds, rng.random() * odds[-1]))])
-        height, width = size
-        if geometry == "varied" and pair.disparity.shape[1] < width and rng.random() < 0.6:
-            # Enlarged to fit, a small pair would never show a sharp edge.
-            parts = (width // 2, width - width // 2)
-            crops = (self._real_crop(rng, half, (height, part), reach / 2) for part in parts)
-            return side_by_side(*crops)
-        return random_crop(rng, pair, size, reach, geometry)
 
     def _read(self, files: PairFiles) -> Pair:
         """A small set is kept in memory, as decoding takes longer than all the rest."""

@@ -11,7 +11,7 @@ from nas3d.stereo.data import StereoData, StereoOptions
 from nas3d.stereo.datasets.layouts import find_pairs
 from nas3d.stereo.datasets.pairs import Pair, split_by_scene
 from nas3d.stereo.images import write_disparity
-from nas3d.stereo.scenes.augment import random_crop, rescaled, side_by_side
+from nas3d.stereo.scenes.augment import random_crop, rescaled
 from nas3d.stereo.scenes.render import render_scene
 from nas3d.stereo.scenes.textures import built_in_textures
 
@@ -131,19 +131,3 @@ def test_real_sets_are_read_at_their_true_scale(real_data):
         for files in pairs:
             pair = files.read()
             assert mismatch(pair) < min(mismatch(pair, -2), mismatch(pair, 2)), files.left
-
-
-def test_a_reused_scene_does_not_depend_on_what_was_kept():
-    options = StereoOptions(batch_size=2, crop=(96, 96), max_disparity=32, reuse_scenes=True)
-    running, resumed = (StereoData(options, 0, []) for _ in range(2))
-    early = running.training_batch(3)["disparity"][0]
-    later = running.training_batch(63)
-    torch.testing.assert_close(later, resumed.training_batch(63), equal_nan=True)
-    assert (later["disparity"][1] == early).float().mean() > 0.5
-    assert (later["disparity"][0] == early).float().mean() < 0.3
-
-
-def test_pairs_side_by_side_have_truth_only_where_it_aligns_them():
-    walls = [Pair(*shifted_pair(32, 48, d, d), np.full((32, 48), d, "f")) for d in (4, 10)]
-    pair = side_by_side(*walls)
-    assert mismatch(pair) == 0 and np.isnan(pair.disparity).sum() == 32 * 10

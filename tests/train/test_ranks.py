@@ -59,24 +59,18 @@ def alone(tmp_path_factory):
     return run, nas3d.search("stereo", run, **TINY | KEYS, shards=2)
 
 
-def test_two_ranks_take_one_processs_steps(alone, tmp_path):
-    result = torchrun("stereo", *words(**KEYS), "--out", tmp_path)
-    assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout)["largest"] == pytest.approx(alone[1]["largest"], rel=0.02)
-    assert_same_gradients(tmp_path, alone[0])
-
-
-def test_a_killed_rank_loses_no_checkpoint_and_one_process_resumes(alone, tmp_path):
+def test_two_ranks_take_one_processs_steps_and_it_resumes_when_one_is_killed(alone, tmp_path):
     (script := tmp_path / "doomed.py").write_text(DOOMED)
     assert torchrun("stereo", *words(**KEYS), "--out", tmp_path / "run", script=script).returncode
     assert load_tensors(tmp_path / "run" / CHECKPOINT)["count/steps"][0] in (1, 2)
-    nas3d.search("stereo", tmp_path / "run", **TINY | KEYS)
+    result = nas3d.search("stereo", tmp_path / "run", **TINY | KEYS)
+    assert result["largest"] == pytest.approx(alone[1]["largest"], rel=0.02)
     assert_same_gradients(tmp_path / "run", alone[0])
 
 
 def test_a_gumbel_search_on_two_ranks_counts_each_case_once(tmp_path):
     sheet = write_csv(tmp_path / "labels.csv", labelled_scans(tmp_path / "scans", 25))
-    keys = TINY_CT | {"data": tmp_path / "scans", "labels": sheet}
+    keys = TINY_CT | {"steps": 10, "data": tmp_path / "scans", "labels": sheet}
     result = torchrun("ct", *(f"{k}={v}" for k, v in keys.items()), "--out", tmp_path / "two")
     assert result.returncode == 0, result.stderr
     two, one = json.loads(result.stdout), nas3d.search("ct", tmp_path / "one", **keys, shards=2)

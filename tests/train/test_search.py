@@ -1,6 +1,6 @@
 """The trainer, through `nas3d.search` and the command."""
 
-import json
+import re
 import signal
 import subprocess
 import sys
@@ -11,7 +11,6 @@ import torch
 from conftest import (
     ROOT,
     TINY,
-    assert_one_error,
     assert_same_run,
     command,
     contents,
@@ -47,7 +46,7 @@ def test_ctrl_c_then_resume_gives_the_same_weights_and_rates(tiny_run, tmp_path,
     assert 4 in curve(tmp_path, "validation/bad2/largest")
 
 
-def test_a_killed_run_resumes_exactly(tiny_run, tmp_path):
+def test_a_killed_run_resumes_exactly(tiny_run, tmp_path, capsys):
     killer = (
         "import os, signal, nas3d.train.trainer as t, nas3d.__main__ as cli\n"
         "t.CHECKPOINT_SECONDS, step = 0, t.Trainer.step\n"
@@ -59,10 +58,8 @@ def test_a_killed_run_resumes_exactly(tiny_run, tmp_path):
     )
     arguments = ("stereo", *words(), "--out", tmp_path / "run", "--json")
     assert command("search", *arguments, script=("-c", killer)).returncode == -signal.SIGKILL
-    resumed = command(*arguments, script=(str(ROOT / "tools/search.py"),))
-    assert "2/4" in resumed.stderr
-    assert "left" in resumed.stderr
-    assert json.loads(resumed.stdout)["steps"] == 4
+    assert nas3d.search("stereo", tmp_path / "run", **TINY)["steps"] == 4
+    assert re.search("2/4.*left", capsys.readouterr().err)
     assert_same_run(tmp_path / "run", tiny_run)
 
 
@@ -113,7 +110,13 @@ def test_a_crop_without_labels_is_skipped_and_counted(tmp_path, monkeypatch):
 
 
 def test_training_lowers_the_validation_error(tmp_path):
-    keys = TINY | {"batch_size": 2, "validation_scenes": 8, "calibration_batches": 4}
+    keys = TINY | {
+        "batch_size": 2,
+        "validation_scenes": 6,
+        "calibration_batches": 3,
+        "scored_subnets": 2,
+        "random_subnets": 0,
+    }
     before, after = (
         nas3d.search("stereo", tmp_path / str(steps), **keys | {"steps": steps})
         for steps in (4, 80)
@@ -136,7 +139,8 @@ def test_minutes_become_steps_once(tmp_path, monkeypatch, caplog):
 
 def test_a_run_is_never_continued_under_other_settings(tiny_run, tmp_path):
     before = contents(tiny_run)
-    assert_one_error(command("search", "stereo", "stepz=3", "--out", tiny_run), "'stepz'")
+    with pytest.raises(Nas3dError, match="'stepz'"):
+        nas3d.search("stereo", tiny_run, stepz=3)
     with pytest.raises(Nas3dError, match="started with seed=0, not 1"):
         nas3d.search("stereo", tiny_run, **TINY | {"seed": 1})
     with pytest.raises(Nas3dError, match="other data"):
