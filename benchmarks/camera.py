@@ -48,6 +48,8 @@ def depth(folder: Path) -> None:
     for model in LENSES:
         file = cv2.FileStorage(str(path := folder / f"{model}.yml"), cv2.FILE_STORAGE_WRITE)
         file.write("distortion_model", model)
+        file.write("image_height", pair.left.shape[0])
+        file.write("image_width", pair.left.shape[1])
         for camera, matrix in enumerate(rig.projections, start=1):
             file.write(f"M{camera}", matrix @ np.diag([1.15, 1.15, 1]))
             file.write(f"D{camera}", np.array(LENSES[model]))

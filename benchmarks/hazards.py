@@ -17,7 +17,7 @@ from nas3d.stereo.scenes.obstacles import Bars
 from nas3d.stereo.sgbm import Sgbm
 
 SIZE = (480, 640)
-BUDGETS = ("40ms", "60ms", "100ms", "200ms", "400ms")
+BUDGETS = ("40ms", "60ms", "100ms", "200ms", "400ms", "600ms")
 COLUMNS = ("pole3", "pole6", "pole14", "thin", "blank", "clipped", "gross", "trusted")
 
 

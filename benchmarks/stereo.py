@@ -28,7 +28,7 @@ from nas3d.stereo.sgbm import Sgbm
 
 SUBNETS = {
     "100ms": "--latency=100ms",  # first, so it pays for profiling the device
-    **{budget: f"--latency={budget}" for budget in ("40ms", "60ms", "200ms", "400ms")},
+    **{budget: f"--latency={budget}" for budget in ("40ms", "60ms", "200ms", "400ms", "600ms")},
 }
 SIZES = (  # height, width, maximum disparity and threads
     (240, 320, 192, 1), (720, 1280, 192, 1), (1080, 1920, 192, 1),
