@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TypedDict, cast
+from typing import Any, TypedDict, cast
 
 import cv2
 import numpy as np
@@ -27,6 +27,8 @@ from nas3d.stereo.result_folder import OUTPUTS
 from nas3d.stereo.sgbm import Sgbm
 
 _PHANTOMS = 200
+# A slow machine would learn nothing in the minutes that a fast one needs.
+_FIXED_WORK: dict[str, Any] = {"steps": 500, "candidates": 1, "pinned": {"family": "local"}}
 _UNSEEN_PHANTOM = (1, 0)  # the search makes its phantoms from seed 0
 
 
@@ -44,17 +46,18 @@ class DemoResult(TargetRecord):
     ct: CtDemo | None
 
 
-def run_demo(out: Path | None, latency: str, ct_minutes: float) -> DemoResult:
+def run_demo(out: Path | None, latency: str, ct_minutes: float | None) -> DemoResult:
     if out is None:
         names = (Path(f"demo-{n}" if n > 1 else "demo") for n in itertools.count(1))
         out = next(name for name in names if not name.exists())
     check_free(out, ("bundle", "ct", *OUTPUTS.values()), overwrite=None)
     result = _stereo(out, latency)
-    return result | {"ct": _ct(out / "ct", ct_minutes) if ct_minutes else None}
+    return result | {"ct": None if ct_minutes == 0 else _ct(out / "ct", ct_minutes)}
 
 
-def _ct(out: Path, minutes: float) -> CtDemo:
-    search = nas3d.search("ct", out / "run", minutes=minutes, phantoms=_PHANTOMS, k_fold=False)
+def _ct(out: Path, minutes: float | None) -> CtDemo:
+    work = _FIXED_WORK if minutes is None else {"minutes": minutes}
+    search = nas3d.search("ct", out / "run", phantoms=_PHANTOMS, k_fold=False, **work)
     scan, lesion = phantom(np.random.default_rng(_UNSEEN_PHANTOM), lesion=True, small=True)
     write_nifti(out / "synthetic.nii.gz", scan.voxels, scan)
     found = nas3d.cam(out / "run/bundle", out / "synthetic.nii.gz", out / "cam", target="lesion")

@@ -69,7 +69,9 @@ def _root(
 def demo(
     out: Annotated[Path | None, option("Default: the first free of demo, demo-2, ...")] = None,
     latency: Annotated[str, option("The stereo network's budget.")] = "100ms",
-    ct_minutes: Annotated[float, option("The CT search's time; 0 skips it.")] = 1.5,
+    ct_minutes: Annotated[
+        float | None, option("Try every CT family for so long, not just one; 0 skips CT.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Both main jobs: stereo on a real pair beside SGBM, and CT on synthetic phantoms."""

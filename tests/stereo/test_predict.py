@@ -151,7 +151,7 @@ def test_the_demo_runs_from_any_folder_and_keeps_earlier_ones(shipped, tmp_path,
     monkeypatch.setattr(nas3d, "search", lambda *given, **_: search(*given, **tiny), raising=False)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "demo").mkdir()
-    figures = run_demo(None, "60s", 1)
+    figures = run_demo(None, "60s", None)
     assert "OpenCV SGBM" in summaries.demo(json.loads(json.dumps(figures)))
     assert figures["nas3d"]["bad2"] < 1.5 * figures["sgbm"]["bad2"]
     assert read_disparity(tmp_path / "demo-2/disparity.pfm").shape == (500, 741)
