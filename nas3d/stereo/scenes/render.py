@@ -45,7 +45,9 @@ def render_scene(
     tilt *= min(1, far / float(abs(tilt) @ (width / 2, height / 2) + 1e-6))
     canvas.paint(_Plane(width / 2, height / 2, far, *tilt))
     for _ in range(rng.choice(3, p=(0.6, 0.3, 0.1))):
-        slope = rng.uniform(0.03, 0.3) * rng.choice((-1, 1)) * min(1, 2.5 * reach / (0.3 * width))
+        slope = (
+            rng.uniform(0.03, 0.3) * int(rng.choice((-1, 1))) * min(1, 2.5 * reach / (0.3 * width))
+        )
         canvas.paint(_Plane(width * rng.random(), height / 2, far, slope, rng.normal(0, 0.01)))
     crowd = height * width / (160 * 320)
     floor, horizon = None, height * rng.uniform(-0.2, 0.7)
