@@ -99,4 +99,6 @@ def test_int8_meets_a_budget_that_float32_cannot(fake_times, tmp_path):
     with pytest.raises(Nas3dError, match="cannot be met"):
         nas3d.extract(tmp_path, precision="fp32", **options)
     manifest = nas3d.extract(tmp_path, **options)
-    assert manifest["latency"]["precision"] == "int8" and manifest["validation"]["bad2"] < 40
+    exact = nas3d.extract(tmp_path / "fp32", arch="smallest", backend="cpu", **SMALL)
+    assert (manifest["latency"]["precision"], exact["latency"]["precision"]) == ("int8", "fp32")
+    assert manifest["validation"]["bad2"] == pytest.approx(exact["validation"]["bad2"], rel=0.2)
