@@ -17,6 +17,7 @@ from nas3d.stereo.datasets.layouts import find_pairs
 from nas3d.stereo.datasets.pairs import PairFiles
 from nas3d.stereo.evaluation import Matcher, score_pairs
 
+BUDGETS = ("40ms", "60ms", "100ms", "200ms", "400ms", "600ms")  # of the frontier
 SCORED_SIZE = "544x1280"  # holds every pair of the sets
 # A child's peak memory starts at its parent's, so a small parent stands between.
 _PARENT = (

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from common import extracted, matcher, run_parts, stereo_sets, table
+from common import BUDGETS, extracted, matcher, run_parts, stereo_sets, table
 
 from nas3d.stereo.datasets.pairs import Pair
 from nas3d.stereo.evaluation import Matcher
@@ -17,7 +17,6 @@ from nas3d.stereo.scenes.obstacles import Bars
 from nas3d.stereo.sgbm import Sgbm
 
 SIZE = (480, 640)
-BUDGETS = ("40ms", "60ms", "100ms", "200ms", "400ms", "600ms")
 COLUMNS = ("pole3", "pole6", "pole14", "thin", "blank", "clipped", "gross", "trusted")
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import cv2
 import numpy as np
-from common import SCORED_SIZE, command, extracted, matcher, run_parts, stereo_sets, table
+from common import BUDGETS, SCORED_SIZE, command, extracted, matcher, run_parts, stereo_sets, table
 from matplotlib.figure import Figure
 
 import nas3d
@@ -26,10 +26,7 @@ from nas3d.stereo.evaluation import score_pairs
 from nas3d.stereo.model import fill
 from nas3d.stereo.sgbm import Sgbm
 
-SUBNETS = {
-    "100ms": "--latency=100ms",  # first, so it pays for profiling the device
-    **{budget: f"--latency={budget}" for budget in ("40ms", "60ms", "200ms", "400ms", "600ms")},
-}
+SUBNETS = sorted(BUDGETS, key=lambda budget: budget != "100ms")  # the first pays for profiling
 SIZES = (  # height, width, maximum disparity and threads
     (240, 320, 192, 1), (720, 1280, 192, 1), (1080, 1920, 192, 1),
     (384, 768, 192, 2),
@@ -39,8 +36,8 @@ PLOT = Path(__file__).parent.parent / "docs/frontier.svg"
 
 def extraction(folder: Path) -> None:
     os.environ["NAS3D_CACHE"], rows = str(folder / "cache"), {}
-    for name, option in SUBNETS.items():
-        result = command("extract", option, "--overwrite", f"--out={folder / name}")
+    for name in SUBNETS:
+        result = command("extract", f"--latency={name}", "--overwrite", f"--out={folder / name}")
         rows[name] = [
             result["seconds"],
             result["peak_gb"],

@@ -16,10 +16,12 @@ import torch
 from hypothesis import settings
 from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from typer.testing import CliRunner
 
 import nas3d
 from nas3d.artifacts.run import CHECKPOINT, WEIGHTS, read_scores
 from nas3d.artifacts.tensors import load_tensors
+from nas3d.cli.main import app
 from nas3d.extraction import selection
 from nas3d.search_spaces.slice_ct import ENCODER
 from nas3d.stereo.images import write_disparity
@@ -85,6 +87,11 @@ def command(*arguments, script=("-m", "nas3d"), cwd=None):
         cwd=cwd,
         timeout=900,
     )
+
+
+def invoke(*arguments):
+    """As `command`, but in this process, which has torch loaded already."""
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def assert_one_error(result, *parts):

@@ -12,12 +12,12 @@ from conftest import (
     ROOT,
     TINY,
     TINY_FAMILIES,
+    invoke,
     labelled_scans,
     plain_folder,
     write_csv,
     write_volume,
 )
-from typer.testing import CliRunner
 
 from nas3d.artifacts.config import config_keys
 from nas3d.cli.main import app
@@ -124,6 +124,6 @@ def test_the_commands_run(page, home, tmp_path, monkeypatch):
         out = commands[name].make_context(name, list(words)).params.get("out")
         if not any(part in line for part in ONLY_PARSED):
             shutil.rmtree(out or "nothing", ignore_errors=True)
-            result = CliRunner().invoke(app, [name, *shrunk(name, words)], catch_exceptions=False)
+            result = invoke(name, *shrunk(name, words))
             assert result.exit_code == 0, (line, result.output)
             assert out is None or Path(out).exists(), line

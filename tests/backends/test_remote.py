@@ -9,8 +9,7 @@ from dataclasses import replace
 
 import fake_gpu
 import pytest
-from conftest import ROOT, WITHOUT_TORCH, assert_one_error, command, plain_folder
-from typer.testing import CliRunner
+from conftest import ROOT, WITHOUT_TORCH, assert_one_error, command, invoke, plain_folder
 
 import nas3d
 from nas3d import Nas3dError
@@ -75,7 +74,7 @@ def test_the_whole_path_with_a_device_that_has_no_torch(probes, tmp_path):
     assert device("profile", probes, "--out", profile, "--backend", "cpu")["probes"] == 4
     assert "onnxruntime" in Profile.load(profile).conditions["versions"]
     options = [f"--profile={profile}", "--latency=60s", "--macs=60M", f"--out={model}"]
-    result = CliRunner().invoke(app, ["extract", *options])
+    result = invoke("extract", *options)
     assert "Predicted latency at 64x128" in result.stdout, result.stderr
     stated = Bundle.open(model).manifest["latency"]
     assert (stated["measured"], stated["precision"], stated["runs"]) == (False, "fp16", 0)

@@ -2,7 +2,6 @@
 
 import csv
 import json
-from functools import partial
 
 import pytest
 import torch
@@ -14,17 +13,16 @@ from conftest import (
     contents,
     curve,
     interrupt_after,
+    invoke,
     labelled_scans,
     write_csv,
     write_volume,
 )
-from typer.testing import CliRunner
 
 import nas3d
 from nas3d import Nas3dError
 from nas3d.artifacts.tensors import load_tensors
 from nas3d.backends.registry import local_target, open_runner
-from nas3d.cli.main import app
 from nas3d.extraction.onnx_graph import export_onnx
 from nas3d.search_spaces import load_space
 
@@ -131,9 +129,8 @@ def test_a_small_cohort_of_three_classes_is_cross_validated(tmp_path):
         write_volume(tmp_path / f"scans/{'abc'[index % 3]}/{index}.nii", index, index % 3)
     settings = [f"{key}={value}" for key, value in (TINY_CT | {"k_fold": "auto"}).items()]
     arguments = ("search", "ct", f"data={tmp_path}/scans", *settings, "--out", tmp_path / "run")
-    run = partial(CliRunner().invoke, app)
-    assert "over 5 of 5 folds" in run([*map(str, arguments)]).stdout
-    test = json.loads(run([*map(str, arguments), "--json"]).stdout)["test"]
+    assert "over 5 of 5 folds" in invoke(*arguments).stdout
+    test = json.loads(invoke(*arguments, "--json").stdout)["test"]
     assert (test["n"], test["positive"], len(test["confusion"])) == (15, None, 3)
     assert len({row["source"] for row in rows_of(tmp_path / "run/test_predictions.csv")}) == 15
 

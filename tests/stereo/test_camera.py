@@ -6,16 +6,14 @@ import shutil
 import cv2
 import numpy as np
 import pytest
-from conftest import ROOT, assert_one_error, command, contents, plain_folder, shifted_pair
+from conftest import ROOT, assert_one_error, command, contents, invoke, plain_folder, shifted_pair
 from test_predict import save
-from typer.testing import CliRunner
 
 import nas3d
 from nas3d import Nas3dError
 from nas3d.artifacts.images import decode
 from nas3d.artifacts.run import WEIGHTS
 from nas3d.artifacts.tensors import load_tensors
-from nas3d.cli.main import app
 from nas3d.products import SHIPPED_RUN
 from nas3d.stereo.camera import frames
 from nas3d.stereo.camera.check import check_views
@@ -259,7 +257,7 @@ def test_adapt_labels_pairs_itself_resumes_and_refuses_swapped_ones(tmp_path):
     data = plain_folder(tmp_path / "pairs", 4)
     shutil.rmtree(data / "disparity")
     arguments = ("adapt", "--data", data, *(f"{k}={v}" for k, v in BRIEF.items()), "--out")
-    first = CliRunner().invoke(app, [*map(str, arguments), str(tmp_path / "run")])
+    first = invoke(*arguments, tmp_path / "run")
     assert "(model-labelled)" in first.stdout, first.stderr
     labels = find_pairs(tmp_path / "run/pairs")[0].read().disparity
     assert np.isfinite(labels).mean() > 0.7

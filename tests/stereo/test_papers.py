@@ -8,8 +8,7 @@ import onnx
 import pytest
 import safetensors.torch
 import torch
-from conftest import TINY, assert_same_run, curve, interrupt_after, plain_folder
-from typer.testing import CliRunner
+from conftest import TINY, assert_same_run, curve, interrupt_after, invoke, plain_folder
 
 import nas3d
 from nas3d import Nas3dError
@@ -17,7 +16,6 @@ from nas3d.artifacts.config import find_config, read_config
 from nas3d.artifacts.tensors import load_tensors
 from nas3d.backends.parity import require_parity
 from nas3d.backends.registry import local_target, open_runner
-from nas3d.cli.main import app
 from nas3d.extraction.exporter import exporter_of
 from nas3d.extraction.onnx_graph import export_onnx
 from nas3d.extraction.tuners import searcher_named
@@ -243,9 +241,6 @@ def test_nni_drives_an_extraction_and_takes_any_space(tmp_path):
     pytest.importorskip("nni")
     manifest = nas3d.extract(tmp_path / "model", macs="80M", size="64x128", searcher="nni-tpe")
     assert 20e6 < manifest["macs"] <= 80e6
-    assert (
-        CliRunner().invoke(app, ["choices", "easnet", f"--out={tmp_path}/space.json"]).exit_code
-        == 0
-    )
+    assert invoke("choices", "easnet", "--out", tmp_path / "space.json").exit_code == 0
     exported = json.loads((tmp_path / "space.json").read_text())
     assert exported["stage1.block1.kernel"] == {"_type": "choice", "_value": [3, 5, 7]}
