@@ -1,21 +1,23 @@
 """The published systems' figures in docs/benchmarks.md. Run `speed` on an idle machine.
 
-NAS3D_DATA=DATA [MINUTES=45] python benchmarks/papers.py FOLDER [PART ...]
+NAS3D_DATA=DATA python benchmarks/papers.py FOLDER [PART ...]
 """
 
-import os
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from common import data, run_parts, table
+from common import data, extracted, run_parts, table
 
 import nas3d
 from nas3d.backends.registry import local_target, open_runner
 from nas3d.backends.timing import time_in_turn
 from nas3d.extraction.subnets import Subnets
+from nas3d.stereo.datasets.layouts import find_pairs
+from nas3d.stereo.datasets.pairs import split_by_scene
+from nas3d.stereo.evaluation import score_pairs
 from nas3d.train.config import fresh_space, load_config
 
 NETWORKS = {
@@ -55,18 +57,37 @@ def speed(_: Path) -> None:
     table(["384x768", "M parameters", "GMAC", "Graph ms", "Eager ms"], rows)
 
 
-def learn(folder: Path, name: str) -> None:
-    minutes = float(os.environ.get("MINUTES", 30 if name == "covidnet3d" else 45))
-    source = "ct/adrenalmnist3d_64.npz" if name == "covidnet3d" else "middlebury/2006"
+def learn(folder: Path, name: str, source: str, minutes: float) -> Any:
     keys = {"data": data() / source, "minutes": minutes, "threads": 1, "report": False}
-    result: Any = nas3d.search(name, folder / name, device="cpu", **keys)
-    title = f"{name}, {minutes:g} minutes, {result['steps']} steps"
-    if name == "covidnet3d":
-        table([title, "Test AUC"], {"S": [result["test"]["auc"]]}, 3)
-    else:
-        table([title, "Validation EPE"], {k: [result[k]["epe"]] for k in ("smallest", "largest")})
+    result = nas3d.search(name, folder / name, device="cpu", **keys)
+    print(f"{name}: {result['steps']} steps")
+    return result
+
+
+def learn_stereo(folder: Path, name: str) -> None:
+    """On the held-out pairs alone, also for a latency halfway between the two ends."""
+    learn(folder, name, "middlebury/2006", 45)
+    held_out = split_by_scene(find_pairs(data() / "middlebury/2006"), 0.25)[1]
+    rows = {}
+
+    def add(title: str, **aim: Any) -> None:
+        options = {"run": folder / name, "size": "384x480", "precision": "fp32"}
+        model = nas3d.load(extracted(folder / f"{name}-{title}", **options, **aim), check=False)
+        manifest, epe = model.manifest, score_pairs([model], held_out)[0]["epe"]
+        rows[title] = [manifest["macs"] / 1e9, manifest["latency"]["median_ms"], epe]
+
+    add("smallest", arch="smallest")
+    add("largest", arch="largest")
+    add("between", latency=1.1 * (rows["smallest"][1] + rows["largest"][1]) / 2)
+    table([name, "GMAC", "ms", "EPE"], rows)
+
+
+def learn_ct(folder: Path, name: str) -> None:
+    test = learn(folder, name, "ct/adrenalmnist3d_64.npz", 30)["test"]
+    table([name, "Test AUC", "From", "To"], {"Adrenal": [test["auc"], *test["auc_ci"]]}, 3)
 
 
 if __name__ == "__main__":
-    learners = {name: partial(learn, name=name) for name in ("easnet", "fadnetpp", "covidnet3d")}
-    run_parts(__doc__, {"speed": speed} | learners)
+    parts = {name: partial(learn_stereo, name=name) for name in ("easnet", "fadnetpp", "stereo")}
+    parts |= {name: partial(learn_ct, name=name) for name in ("covidnet3d", "ct")}
+    run_parts(__doc__, {"speed": speed, **parts})

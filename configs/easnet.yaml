@@ -26,17 +26,18 @@ validation_share: 0.05
 validation_scenes: 0
 calibration_batches: 100
 lighten: true
-# Given `minutes`: nas3d's optimiser, loss and scenes, on crops that are wider than their disparities.
+# Given `minutes`: a lighter network, with nas3d's optimiser, loss and augmentation.
 short:
+  space_options: {widths: light, reach: 96, correlation: cosine}
   phases:
-    - {epochs: 50, loss_weights: *weights}
-    - {epochs: 10, rate: 0.2, loss_weights: *weights, unlock: kernel}
-    - {epochs: 10, rate: 0.2, loss_weights: *weights, unlock: depth}
-    - {epochs: 10, rate: 0.2, loss_weights: *weights, unlock: expand, sort_channels: true}
-    - {epochs: 20, rate: 0.2, loss_weights: *weights, unlock: scales}
-  learning_rate: 1e-2
+    - {epochs: 20, loss_weights: *weights}
+    - {epochs: 10, ends_share: 0.7, loss_weights: *weights, unlock: kernel}
+    - {epochs: 10, ends_share: 0.7, loss_weights: *weights, unlock: depth}
+    - {epochs: 20, ends_share: 0.7, loss_weights: *weights, unlock: expand, sort_channels: true}
+    - {epochs: 40, ends_share: 0.7, loss_weights: *weights, unlock: scales}
+  learning_rate: 1.5e-2
   batch_size: 2
-  crop: 96x288
+  crop: 72x288
   optimizer: muon
   decay: linear
   weight_decay: 0.02
@@ -46,6 +47,5 @@ short:
   lighten: false
   max_disparity: 96
   geometry: varied
-  real_share: 0.5
   validation_share: 0.25
   calibration_batches: 6

@@ -27,15 +27,15 @@ validation_share: 0.05
 validation_scenes: 0
 calibration_batches: 50
 lighten: true
-# Given `minutes`: the sizes from T to S, with nas3d's optimiser, loss and scenes.
+# Given `minutes`: the sizes from T to S, with nas3d's optimiser, loss and augmentation.
 short:
-  space_options: {largest: s}
+  space_options: {largest: s, reach: 96, correlation: cosine}
   phases:
     - {loss_weights: [1, 0.5, 0.25, 0.12, 0.06, 0.03, 0.015]}
-  learning_rate: 5e-3
+  learning_rate: 1.5e-2
   random_subnets: 0
-  batch_size: 2
-  crop: 192x320
+  batch_size: 8  # every path passes a norm, which in a small batch hides the disparity's level
+  crop: 64x256
   optimizer: muon
   decay: linear
   weight_decay: 0.02
@@ -45,6 +45,5 @@ short:
   lighten: false
   max_disparity: 96
   geometry: varied
-  real_share: 0.5
   validation_share: 0.25
   calibration_batches: 6

@@ -14,6 +14,7 @@ from nas3d.artifacts.bundle import Shape, Tolerance
 from nas3d.backends.runner import Feeds, Runner
 from nas3d.errors import Nas3dError
 from nas3d.products import product_named
+from nas3d.space import Space
 from nas3d.train.task import Task
 
 TaskT = TypeVar("TaskT", bound=Task)
@@ -23,6 +24,8 @@ Size = str | Sequence[int] | None
 @dataclass(frozen=True)
 class Exporter(ABC, Generic[TaskT]):
     task: TaskT
+    supernet: nn.Module | None = None
+    """Of the space, which may limit the shapes."""
 
     @property
     @abstractmethod
@@ -64,5 +67,5 @@ class Exporter(ABC, Generic[TaskT]):
         """How near to the float32 outputs `expected` a graph of that precision must come."""
 
 
-def exporter_of(task: Task) -> Exporter:
-    return product_named(task.name).exporter()(task)
+def exporter_of(task: Task, space: Space | None = None) -> Exporter:
+    return product_named(task.name).exporter()(task, space.supernet if space else None)

@@ -105,7 +105,7 @@ def extract(
     if profile is not None and "max_disparity" in remote.shape:
         size = remote.shape["size"] if size is None else size
         max_disparity = remote.shape["max_disparity"] if max_disparity is None else max_disparity
-    shape = exporter_of(task).shape(size, max_disparity)
+    shape = exporter_of(task, trained.space).shape(size, max_disparity)
     subnets = Subnets(
         task, trained.space, shape, precision, next(iter(folders), None), target.backend
     )

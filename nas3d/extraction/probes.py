@@ -41,7 +41,7 @@ def probes(
     precision = precision_named(precision)
     with new_results(Path(out), profile.PROBE_FILES, overwrite=None) as draft:
         trained = TrainedRun.open(SHIPPED_RUN if run is None else Path(run), space)
-        shape = exporter_of(trained.task).shape(size, max_disparity)
+        shape = exporter_of(trained.task, trained.space).shape(size, max_disparity)
         subnets = Subnets(trained.task, trained.space, shape, precision, None, backend)
         archs, graphs = list(probe_archs(trained.space)), []
         (draft / profile.PROBE_GRAPHS).mkdir()

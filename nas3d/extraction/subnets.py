@@ -55,7 +55,7 @@ class Subnets:
         self._data, self._backend = data, backend
         self.cpu_only = precision == "int8" and backend_named(backend).integer_kernels
         self.task, self.space, self.precision = task, space, precision
-        self.exporter = exporter_of(task)
+        self.exporter = exporter_of(task, space)
         self.shape = shape = shape or self.exporter.shape()
         self.inputs = self.exporter.check_inputs(shape)
         self.feeds = {name: tensor.numpy() for name, tensor in self.inputs.items()}

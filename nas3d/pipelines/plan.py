@@ -44,7 +44,7 @@ def size_step(config: Config, task: Task, device: torch.device, ranks: int) -> P
         seconds = 60 * config.minutes * _LIGHT_SHARE if config.minutes else _LIGHT_SECONDS
         space = fresh_space(config, task)
         network, most = space.bind(space.largest()), seconds * _TRAINED_MACS[device.type]
-        exporter = exporter_of(task)
+        exporter = exporter_of(task, space)
         shape = exporter.shape()
         inputs = exporter.check_inputs(shape).values()
         work = WorkCounter().count(exporter.graph(network, shape), inputs)

@@ -5,6 +5,7 @@ docs/papers.md lists where this differs from the paper.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,10 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from nas3d.search_spaces.options import one_of
 from nas3d.search_spaces.stereo_ops import (
     ConfidenceHead,
     Estimate,
-    correlate,
+    correlate_batch,
     imagenet_views,
     resize,
     sample,
@@ -24,8 +26,8 @@ from nas3d.search_spaces.stereo_ops import (
 )
 from nas3d.space import Binding, Choice, Conv, Derived, Layer, Norm, Prefix, Width, conv_norm, stock
 
-WIDTHS = (24, 32, 64, 128)
-SHIFTS = (64, 32, 16, 8)
+# Of the pyramid's four stages, and of the refinement.
+WIDTHS = {"published": ((24, 32, 64, 128), 32), "light": ((16, 16, 32, 64), 8)}
 KERNELS = (3, 5, 7)
 MODULES, PLAIN_MODULES = 6, 3
 _SHARPNESS = 2.0  # a level's first score is its own cost times this
@@ -76,7 +78,8 @@ class Bottleneck(nn.Module):
                     Conv(squeezed, hidden, 1, bias=True),
                 ]
             )
-        self.project = conv_norm(hidden, outputs, 1, activation=None)
+        gain = 0.1 if self.residual else 1.0
+        self.project = conv_norm(hidden, outputs, 1, activation=None, gain=gain)
 
     def forward(self, x: Tensor) -> Tensor:
         y = F.relu(self.norm(self.depthwise(self.expand(x))))
@@ -97,9 +100,9 @@ class Bottleneck(nn.Module):
             conv.weight.copy_(conv.weight[:, order])
 
 
-def stage(index: int) -> nn.Module:
-    name, width = f"stage{index + 1}", WIDTHS[index]
-    first = (WIDTHS[index - 1], width, 2) if index else (3, width, 3)
+def stage(widths: Sequence[int], index: int) -> nn.Module:
+    name, width = f"stage{index + 1}", widths[index]
+    first = (widths[index - 1], width, 2) if index else (3, width, 3)
     blocks = (
         Bottleneck(f"{name}.block{n + 1}", *((width, width, 1) if n else first), index % 2 == 1)
         for n in range(4)
@@ -137,7 +140,7 @@ class DeformableConv(nn.Module):
 class Aggregation(nn.Module):
     """A residual bottleneck at each scale, and then each scale sums them all."""
 
-    def __init__(self, scales: Choice, deformable: bool) -> None:
+    def __init__(self, scales: Choice, shifts: Sequence[int], deformable: bool) -> None:
         super().__init__()
 
         def bottleneck(width: int) -> nn.Module:
@@ -146,7 +149,7 @@ class Aggregation(nn.Module):
             return nn.Sequential(conv_norm(width, width, 1), middle, Norm(width), nn.ReLU(), last)
 
         def bridge(source: int, target: int) -> nn.Module:
-            inputs, outputs = SHIFTS[source], SHIFTS[target]
+            inputs, outputs = shifts[source], shifts[target]
             if source >= target:
                 same = source == target
                 return (
@@ -162,7 +165,7 @@ class Aggregation(nn.Module):
                 *halvings, conv_norm(inputs, outputs, stride=2, activation=None, gain=0.1)
             )
 
-        self.within = Prefix(scales, map(bottleneck, SHIFTS))
+        self.within = Prefix(scales, map(bottleneck, shifts))
         self.across = Prefix(
             scales, (Prefix(scales, (bridge(s, t) for s in range(4))) for t in range(4))
         )
@@ -179,21 +182,21 @@ class Aggregation(nn.Module):
 
 
 class Dilated(nn.Module):
-    def __init__(self, dilation: int) -> None:
+    def __init__(self, width: int, dilation: int) -> None:
         super().__init__()
-        first, second = (Conv(32, 32, dilation=dilation) for _ in range(2))
-        self.body = nn.Sequential(first, Norm(32), leaky(), second, Norm(32, gain=0.1))
+        first, second = (Conv(width, width, dilation=dilation) for _ in range(2))
+        self.body = nn.Sequential(first, Norm(width), leaky(), second, Norm(width, gain=0.1))
 
     def forward(self, x: Tensor) -> Tensor:
         return F.leaky_relu(x + self.body(x), 0.2)
 
 
 class Refinement(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.image, self.disparity = (conv_norm(n, 16, activation=leaky) for n in (6, 1))
-        self.blocks = nn.Sequential(*map(Dilated, (1, 2, 4, 8, 1, 1)))
-        self.residual = Conv(32, 1, bias=True)
+        self.image, self.disparity = (conv_norm(n, width // 2, activation=leaky) for n in (6, 1))
+        self.blocks = nn.Sequential(*(Dilated(width, n) for n in (1, 2, 4, 8, 1, 1)))
+        self.residual = Conv(width, 1, bias=True)
 
     def forward(self, disparity: Tensor, views: Tensor, batch: int) -> tuple[Tensor, Tensor]:
         left, right = views.split(batch)
@@ -214,35 +217,39 @@ def head(shifts: int) -> nn.Module:
 
 
 class EASNet(nn.Module):
-    reach = 3 * SHIFTS[0]
+    """`reach` is the disparity range in pixels. The defaults are the paper's."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, widths: str = "published", reach: int = 192, correlation: str = "product"
+    ) -> None:
         super().__init__()
+        stages, refinement = WIDTHS[one_of("widths", widths, *WIDTHS)]
+        self.reach = int(one_of("reach", reach, 96, 192))
+        self.cosine = one_of("correlation", correlation, "product", "cosine") == "cosine"
+        self.shifts = [self.reach // (3 * 2**n) for n in range(4)]
         scales = Choice("scales", (2, 3, 4))
-        self.pyramid = Prefix(scales, map(stage, range(4)))
+        self.pyramid = Prefix(scales, (stage(stages, n) for n in range(4)))
         self.aggregation = nn.Sequential(
-            *(Aggregation(scales, n >= PLAIN_MODULES) for n in range(MODULES))
+            *(Aggregation(scales, self.shifts, n >= PLAIN_MODULES) for n in range(MODULES))
         )
-        self.heads = Prefix(scales, map(head, SHIFTS))
-        self.halved, self.full = Refinement(), Refinement()
-        self.confidence = ConfidenceHead(32)
+        self.heads = Prefix(scales, map(head, self.shifts))
+        self.halved, self.full = Refinement(refinement), Refinement(refinement)
+        self.confidence = ConfidenceHead(refinement)
 
     def forward(self, left: Tensor, right: Tensor, max_disparity: int) -> Estimate:
         batch, _, height, width = sizes(left)
         views = features = imagenet_views(left, right, 24)
         volumes = []
-        for blocks, shifts in zip(self.pyramid, SHIFTS, strict=False):
+        for blocks, shifts in zip(self.pyramid, self.shifts, strict=False):
             for block in blocks:
                 features = block(features)
-            lefts, rights = features.permute(0, 2, 3, 1).split(batch)
-            volume = correlate(lefts / sizes(features)[1], [rights], shifts)
-            volumes.append(volume.permute(0, 3, 1, 2))
+            volumes.append(correlate_batch(features, shifts, self.cosine).permute(0, 3, 1, 2))
         scores = [
             score(x).float() for x, score in zip(self.aggregation(volumes), self.heads, strict=True)
         ]
         stages = [
             (x.softmax(1) * torch.arange(shifts, device=x.device).view(-1, 1, 1)).sum(1, True)
-            for x, shifts in zip(scores, SHIFTS, strict=False)
+            for x, shifts in zip(scores, self.shifts, strict=False)
         ]
         halved, _ = self.halved(stages[0], F.avg_pool2d(views, 2), batch)
         full, features = self.full(halved, views, batch)

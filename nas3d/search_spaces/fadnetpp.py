@@ -11,20 +11,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nas3d.errors import Nas3dError
+from nas3d.search_spaces.options import one_of
 from nas3d.search_spaces.stereo_ops import (
     ConfidenceHead,
     Estimate,
-    correlate,
+    correlate_batch,
     imagenet_views,
     sizes,
     warp,
 )
 from nas3d.space import Cat, Choice, Conv, Width, conv_norm
+from nas3d.space.values import outcomes
 
 VARIANTS = {"t": (2, 1), "s": (4, 4), "m": (8, 8), "full": (16, 16)}  # encoder and decoder ratios
-SHIFTS = 40  # at 1/8 size
 _SLOPE = 0.1
+_SHARPNESS = 2.0  # of the correlation, as scores for the loss
 _UNIT_PX = 16  # what a predictor's 1 means, so that its weights need not grow to hundreds
 
 
@@ -56,6 +57,17 @@ class Level(nn.Module):
         self.disparity = Conv(1, 1, 4, stride=2, transposed=True)
         self.mix = Conv(Cat(width, 1, skip), width, bias=True)
         self.predict = Conv(width, 1)
+        self._pass_on(max(outcomes(width)))
+
+    @torch.no_grad()
+    def _pass_on(self, channel: int) -> None:
+        """Start as bilinear upsampling of the disparity, which is that `channel` of the mix."""
+        taps = torch.tensor([0.25, 0.75, 0.75, 0.25])
+        self.disparity.weight.copy_(taps[:, None] * taps)
+        self.mix.weight[0] = 0
+        self.mix.weight[0, channel, 1, 1] = 1
+        self.predict.weight.zero_()
+        self.predict.weight[0, 0, 1, 1] = 1
 
     def forward(self, features: Tensor, disparity: Tensor, skip: Tensor) -> tuple[Tensor, Tensor]:
         features = F.leaky_relu(self.features(features), _SLOPE)
@@ -68,6 +80,7 @@ class Decoder(nn.Module):
         super().__init__()
         widths = [encoded[-1], *(unit * factor for factor in (16, 8, 4, 2, 1, 1))]
         self.predict = Conv(widths[0], 1)
+        nn.init.zeros_(self.predict.weight)
         self.levels = nn.ModuleList(map(Level, widths, [*encoded[-2::-1], 3], widths[1:]))
 
     def forward(self, maps: list[Tensor]) -> tuple[list[Tensor], Tensor]:
@@ -87,23 +100,25 @@ def descend(blocks: nn.Module, maps: list[Tensor]) -> list[Tensor]:
 
 
 class NetC(nn.Module):
-    def __init__(self, widths: Sequence[Width], unit: Width) -> None:
+    def __init__(self, widths: Sequence[Width], unit: Width, shifts: int, cosine: bool) -> None:
         super().__init__()
+        self.shifts, self.cosine = shifts, cosine
         halvings = (ResBlock(widths[n], widths[n + 1], 2) for n in range(2))
         self.shared = nn.ModuleList([stem(3, widths[0]), *halvings])
         self.reduce = ResBlock(widths[2], widths[0])
-        self.join = ResBlock(Cat(widths[0], SHIFTS), widths[2])
+        self.join = ResBlock(Cat(widths[0], shifts), widths[2])
         self.deeper = nn.ModuleList(map(dual, widths[2:], widths[3:]))
         self.decoder = Decoder(widths, unit)
 
-    def forward(self, views: Tensor, batch: int) -> list[Tensor]:
+    def forward(self, views: Tensor, batch: int) -> tuple[list[Tensor], Tensor]:
         *maps, eighth = descend(self.shared, [views])
-        lefts, rights = eighth.permute(0, 2, 3, 1).split(batch)
-        volume = correlate(lefts / sizes(eighth)[1], [rights], SHIFTS).permute(0, 3, 1, 2)
+        volume = correlate_batch(eighth, self.shifts, self.cosine)
         joined = self.join(
-            torch.cat([self.reduce(eighth[:batch]), F.leaky_relu(volume, _SLOPE)], 1)
+            torch.cat(
+                [self.reduce(eighth[:batch]), F.leaky_relu(volume.permute(0, 3, 1, 2), _SLOPE)], 1
+            )
         )
-        return self.decoder(descend(self.deeper, [*(x[:batch] for x in maps), joined]))[0]
+        return self.decoder(descend(self.deeper, [*(x[:batch] for x in maps), joined]))[0], volume
 
 
 class NetS(nn.Module):
@@ -123,25 +138,34 @@ class NetS(nn.Module):
 
 
 class FADNetPP(nn.Module):
-    """The supernet of all sizes up to the `largest`, or with a `variant` that network alone."""
+    """The supernet of all sizes up to the `largest`, or with a `variant` that network alone.
 
-    reach = 8 * SHIFTS
+    `reach` is the disparity range in pixels. The defaults are the paper's.
+    """
 
-    def __init__(self, variant: str = "", largest: str = "full") -> None:
+    def __init__(
+        self,
+        variant: str = "",
+        largest: str = "full",
+        reach: int = 320,
+        correlation: str = "product",
+    ) -> None:
         super().__init__()
-        if (last := (variant or largest).lower()) not in VARIANTS:
-            raise Nas3dError(f"a size must be one of {', '.join(VARIANTS)}, not '{last}'")
+        last = one_of("variant" if variant else "largest", variant or largest, *VARIANTS)
+        self.reach = int(one_of("reach", reach, 96, 192, 320))
+        cosine = one_of("correlation", correlation, "product", "cosine") == "cosine"
         ratios = [own for own in VARIANTS.values() if own <= VARIANTS[last]][-1 if variant else 0 :]
         encoder, decoder = map(Choice, ("encoder", "decoder"), zip(*ratios, strict=True))
         widths = [encoder * 2 ** (n + 1) for n in range(6)]
-        self.first, self.second = NetC(widths, decoder * 2), NetS(widths, decoder * 2)
+        self.first = NetC(widths, decoder * 2, self.reach // 8, cosine)
+        self.second = NetS(widths, decoder * 2)
         self.confidence = ConfidenceHead(decoder * 2)
 
     def forward(self, left: Tensor, right: Tensor, max_disparity: int) -> Estimate:
         batch, _, height, width = sizes(left)
         # Not channels-last: there, torch 2.14's CPU kernel for a thin, strided 1x1 corrupts memory.
         views = imagenet_views(left, right, 64).contiguous()
-        rough = self.first(views, batch)
+        rough, volume = self.first(views, batch)
         residuals, features = self.second(*views.split(batch), rough[0])
         final = [coarse + residual for coarse, residual in zip(rough, residuals, strict=True)]
         full, *stages = (
@@ -149,4 +173,5 @@ class FADNetPP(nn.Module):
             for network in (final, rough)
             for n, x in enumerate(network)
         )
-        return Estimate(full, self.confidence(features)[..., :height, :width], stages=tuple(stages))
+        confidence = self.confidence(features)[..., :height, :width]
+        return Estimate(full, confidence, _SHARPNESS * volume.float(), 8, 8, tuple(stages))

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from nas3d.space import Conv, Width, conv_norm
 
 _IMAGENET = ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
+_COSINE_GAIN = 4.0
 _TILES = (32, 24, 40, 16)  # left columns per matrix product, the fastest first
 
 
@@ -145,6 +146,20 @@ def correlate(left: Tensor, rights: list[Tensor], levels: int) -> Tensor:
     band = product.reshape(-1, tile * stretch)[:, slant : slant + tile * (stretch - phases)]
     volume = band.reshape(batch, height, tiles * tile, stretch - phases)[..., :levels]
     return volume if tiles * tile == width else volume[:, :, :width]
+
+
+def correlate_batch(features: Tensor, shifts: int, cosine: bool) -> Tensor:
+    """The volume (B, h, w, shifts) of features (2B, C, h, w), left views first.
+
+    The papers take the mean product. That favours strong features over like ones, which takes
+    thousands of steps to unlearn; a `cosine` matches from the start.
+    """
+    if cosine:
+        vectors, gain = unit_vectors(features - features.mean(1, True)), _COSINE_GAIN
+    else:
+        vectors, gain = features.permute(0, 2, 3, 1), 1 / sizes(features)[1]
+    lefts, rights = vectors.split(sizes(features)[0] // 2)
+    return correlate(gain * lefts, [rights], shifts)
 
 
 def neighbour_differences(image: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from nas3d.errors import Nas3dError
 from nas3d.space.binding import Binding, Layer, shell, stock
+from nas3d.space.depthwise import Depthwise3d
 from nas3d.space.values import Arch, Choice, Width, outcomes, resolve, segments
 
 PerAxis = Width | tuple[Width, ...]
@@ -127,8 +128,12 @@ class Conv(Layer):
         groups = len(weight) if self.outputs is None else 1
         swapped = self.transposed and self.outputs is not None
         margins = [d * (k - 1) // 2 for k, d in zip(kernel, dilation, strict=True)]
+        kind: Callable[..., nn.Module] = (_TRANSPOSED if self.transposed else _CONVS)[self.rank]
+        keeps_size = self.padded and {*stride, *dilation, *(size % 2 for size in kernel)} == {1}
+        if kind is nn.Conv3d and self.outputs is None and keeps_size:
+            kind = Depthwise3d
         return stock(
-            (_TRANSPOSED if self.transposed else _CONVS)[self.rank],
+            kind,
             {"weight": weight.transpose(0, 1) if swapped else weight, "bias": bias},
             in_channels=weight.shape[1] * groups,
             out_channels=len(weight),

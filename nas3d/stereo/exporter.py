@@ -50,7 +50,7 @@ class StereoExporter(Exporter[StereoTask]):
             raise Nas3dError(
                 f"size must be HEIGHTxWIDTH such as 384x768, from 32 to {MAX_SIDE}, not '{text}'"
             )
-        reach = 192 if max_disparity is None else max_disparity
+        reach = self._within_reach(192) if max_disparity is None else max_disparity
         if not 1 <= reach <= MAX_DISPARITY:
             raise Nas3dError(f"max disparity must be from 1 to {MAX_DISPARITY}, not {reach}")
         return {"size": [int(side) for side in match.groups()], "max_disparity": reach}
@@ -58,7 +58,11 @@ class StereoExporter(Exporter[StereoTask]):
     def validation_shape(self) -> Shape:
         batches = self.task.validation_batches()
         size = np.max([batch["disparity"].shape[2:] for batch in batches], axis=0).tolist()
-        return self.shape(size, max(int(batch["max_disparity"]) for batch in batches))
+        most = max(int(batch["max_disparity"]) for batch in batches)
+        return self.shape(size, self._within_reach(most))
+
+    def _within_reach(self, disparity: int) -> int:
+        return min(disparity, getattr(self.supernet, "reach", disparity))
 
     def validate(self, runner: Runner) -> dict[str, float]:
         def estimate(batch: Batch) -> Estimate:

@@ -113,8 +113,14 @@ class Shrinking(Sandwich):
 
     def archs(self, rng: np.random.Generator, now: Moment) -> tuple[list[Arch], list[Arch]]:
         free = self._free[now.number] - set(self.pinned)
-        drawn = [self.space.sample(rng) for _ in range(now.phase.subnets)]
+        drawn = [self._draw(rng, now.phase.ends_share) for _ in range(now.phase.subnets)]
         return [], [{**self.arch, **{name: arch[name] for name in free}} for arch in drawn]
+
+    def _draw(self, rng: np.random.Generator, ends_share: float) -> Arch:
+        """Uniform draws hardly ever come near the smallest subnet, or the largest."""
+        if ends_share and rng.random() < ends_share:
+            return self.smallest if rng.random() < 0.5 else self.arch
+        return self.space.sample(rng)
 
     def begin(self, phase: Phase) -> None:
         for module in self.space.supernet.modules() if phase.sort_channels else ():

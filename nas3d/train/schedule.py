@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from nas3d.artifacts.config import at_least
+from nas3d.artifacts.config import at_least, between
 
 Decay = Literal["linear", "cosine", "halving"]
 _WARM_UP_STEPS = 50
@@ -24,6 +24,7 @@ class Phase:
     halve_every: float = at_least(1e-3, default=10)
     unlock: tuple[str, ...] = ()
     subnets: int = at_least(1, default=1)
+    ends_share: float = between(0, 1, default=0.0)
     sort_channels: bool = False
     loss_weights: tuple[float, ...] = at_least(0, default=())
 
