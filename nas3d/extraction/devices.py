@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from nas3d.artifacts.bundle import Conditions
+from nas3d.artifacts.bundle import Conditions, Shape, TargetRecord
 from nas3d.artifacts.cache import cache_file, keep
 from nas3d.artifacts.profile import Probe, Profile
 from nas3d.artifacts.progress import progress
@@ -28,8 +28,8 @@ from nas3d.extraction.workload import CONVOLUTION_KINDS
 from nas3d.space import Option, Space
 
 PROBES = 40
-_LEAST_PROBES = 16
-_PROBING_SECONDS = 110.0
+_LEAST_PROBES = 24
+_PROBING_SECONDS = 40.0
 _PROBE_SECONDS = 0.3
 _LEAST_SHARE = 0.25  # of its time, that a convolution keeps on a rival
 
@@ -46,6 +46,11 @@ class Device(ABC):
     subnets: Subnets
     target: Target
     conditions: Conditions
+
+    @property
+    def is_profiled(self) -> bool:
+        """Whether `latency` is at hand, without timing probes."""
+        return True
 
     @property
     @abstractmethod
@@ -75,17 +80,28 @@ class ThisMachine(Device):
         return measure(open_runner(exported.onnx, self.target), self.subnets.feeds)
 
     @cached_property
+    def _setting(self) -> tuple[dict[str, str], Shape, TargetRecord, Conditions]:
+        shape = self.subnets.exporter.shape()
+        return self.subnets.space.identity, shape, self.target.record(), self.conditions
+
+    @cached_property
+    def _profile_file(self) -> Path:
+        return cache_file("profile", {"setting": self._setting}, ".json")
+
+    @property
+    def is_profiled(self) -> bool:
+        return self._profile_file.exists()
+
+    @cached_property
     def latency(self) -> LatencyModel:
         """Profiled once, at the task's usual shape. Prices of work carry over to any other."""
-        subnets, shape = self.subnets, self.subnets.exporter.shape()
+        subnets, shape, path = self.subnets, self.subnets.exporter.shape(), self._profile_file
         if shape != subnets.shape:
             subnets = subnets.like(shape)
-        setting = (subnets.space.identity, shape, self.target.record(), self.conditions)
-        path = cache_file("profile", {"setting": setting}, ".json")
         try:
             profile = Profile.load(path)
         except (OSError, Nas3dError):
-            profile = Profile(*setting, self._probe(subnets))
+            profile = Profile(*self._setting, self._probe(subnets))
             keep(path, profile.to_bytes())
         return _fitted(subnets, profile)
 
@@ -118,6 +134,10 @@ class Rival(Device):
     ) -> None:
         self.subnets, self.target = base.subnets.like(target=target), target
         self.conditions, self._base, self.ratio, self._work = conditions(target), base, ratio, work
+
+    @property
+    def is_profiled(self) -> bool:
+        return self._base.is_profiled
 
     @property
     def latency(self) -> Callable[[Work], float]:

@@ -72,8 +72,13 @@ def select(
 ) -> Candidate:
     """The subnet of least predicted `error` whose 95th percentile fits."""
     subnets, space = device.subnets, device.subnets.space
-    best = timed(device, space.smallest())
-    require_fit(device, best, budget, "the smallest subnet")
+
+    def smallest() -> Candidate:
+        require_fit(device, found := timed(device, space.smallest()), budget, "the smallest subnet")
+        return found
+
+    # A hopeless budget is refused before a long profiling.
+    best = smallest() if math.isfinite(budget.latency_ms) and not device.is_profiled else None
     latency = device.latency if math.isfinite(budget.latency_ms) else lambda work: 1.0
     remembered = lru_cache(maxsize=None)(lambda items: error(dict(items)))
 
@@ -89,12 +94,13 @@ def select(
         )
 
     aim, rng = Aim(budget.latency_ms), np.random.default_rng(seed)
-    population, tried = [best.exported.arch], [best.exported.arch]
+    population, tried = list[Arch](), list[Arch]([space.smallest()])
     for attempt in range(_ATTEMPTS):
         trials = FIRST_TRIALS // 3 if attempt else FIRST_TRIALS
         population = search(space, predicted_error, fits, rng, population, trials)
         arch = next((arch for arch in population if arch not in tried), None)
-        if arch is None or predicted_error(arch) >= predicted_error(best.exported.arch):
+        to_beat = best.exported.arch if best else space.smallest()
+        if arch is None or predicted_error(arch) >= predicted_error(to_beat):
             break
         tried.append(arch)
         candidate = timed(device, arch)
@@ -114,6 +120,7 @@ def select(
             if aim.well_used(timing):
                 break
         aim.correct(predicted_ms, timing)
+    best = best or smallest()
     if best.exported.arch == space.smallest() and math.isfinite(aim.refused_ms):
         log.warning("only the smallest subnet was seen to fit; if this machine was busy, try again")
     return best

@@ -28,6 +28,7 @@ from nas3d.extraction.onnx_graph import export_onnx
 from nas3d.extraction.precision import to_cpu_int8, to_fp16, to_tensorrt_int8
 from nas3d.extraction.workload import WorkCounter
 from nas3d.space import Arch, Option, Space
+from nas3d.space.binding import Traced, Tracer
 from nas3d.train.task import Task
 
 log = logging.getLogger("nas3d")
@@ -61,6 +62,7 @@ class Subnets:
         self.feeds = {name: tensor.numpy() for name, tensor in self.inputs.items()}
         self._examples = list(self.exporter.examples(shape, data)) if precision == "int8" else []
         self._counter = WorkCounter()
+        self._parts: Traced = {}
         self._validated: dict[bytes, dict[str, float]] = {}
         self._costs: dict[tuple[Option, ...], dict[str, float]] = {}
 
@@ -89,7 +91,9 @@ class Subnets:
         """`params`, `macs` and the other kinds of work."""
         if (key := tuple(arch[name] for name in self.space.choices)) not in self._costs:
             with torch.no_grad():
-                self._costs[key] = self._count(self.space.bind(arch))
+                network = Tracer(self.space.check(arch), self._parts)(self.space.supernet)
+            self._counter.remember_calls(network)
+            self._costs[key] = self._count(network)
         return self._costs[key]
 
     def _count(self, network: nn.Module) -> dict[str, float]:

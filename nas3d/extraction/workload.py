@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,28 @@ class WorkCounter(TorchFunctionMode):
             network(*shapes)
         return dict(zip(KINDS, np.sum(self._rows, axis=0).tolist(), strict=True))
 
+    def remember_calls(self, network: nn.Module) -> None:
+        """Each module then runs once for each shape of its inputs, and can only be counted."""
+        if "forward" not in vars(network):
+            vars(network)["forward"] = partial(self._call, network.forward, {})
+            for child in network.children():
+                self.remember_calls(child)
+
+    def _call(
+        self, forward: Callable[..., Any], known: dict[Any, Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        key, first = _signature((args, kwargs)), len(self._rows)
+        if not _is_plain((args, kwargs)):
+            return forward(*args, **kwargs)
+        if key not in known:
+            result = forward(*args, **kwargs)
+            if key != _signature((args, kwargs)) or not _is_plain(result, tuple):
+                return result  # it has changed a list of its caller's, or its caller may
+            known[key] = result, np.sum([self._rows[0], *self._rows[first:]], axis=0)
+        result, row = known[key]
+        self._rows[first:] = [row]
+        return result
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -120,6 +143,14 @@ def _work(name: str, args: Any, result: Tensor) -> dict[str, float]:
 
 def _padded(channels: int) -> int:
     return math.ceil(channels / _LANES) * _LANES
+
+
+def _is_plain(item: Any, containers: Any = (tuple, list, dict)) -> bool:
+    """Whether its signature says all that matters of it."""
+    if isinstance(item, containers):
+        parts = item.values() if isinstance(item, dict) else item
+        return all(_is_plain(part, containers) for part in parts)
+    return item is None or isinstance(item, Tensor | nn.Module | int | float | str)
 
 
 def _signature(item: Any) -> Any:

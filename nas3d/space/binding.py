@@ -71,7 +71,8 @@ class Binding(Mapping[str, Option]):
 
 
 class Tracer(Binding):
-    """Only finds the choices that are `used`. It keeps the parts that few choices decide."""
+    """Finds the choices that are `used`. It keeps the parts that few choices decide, so its
+    networks are quick to make, but may have stale weights."""
 
     _FEW = 8
 
