@@ -56,6 +56,7 @@ class WorkCounter(TorchFunctionMode):
         super().__init__()
         self._known: dict[Any, tuple[Any, np.ndarray]] = {}
         self._rows: list[np.ndarray] = []
+        self._side_effects = 0
 
     def count(self, network: nn.Module, inputs: Iterable[Tensor]) -> dict[str, float]:
         shapes = _without_data(list(inputs))
@@ -67,20 +68,24 @@ class WorkCounter(TorchFunctionMode):
     def remember_calls(self, network: nn.Module) -> None:
         """Each module then runs once for each shape of its inputs, and can only be counted."""
         if "forward" not in vars(network):
-            vars(network)["forward"] = partial(self._call, network.forward, {})
+            vars(network)["forward"] = partial(self._call, network, {})
             for child in network.children():
                 self.remember_calls(child)
 
-    def _call(
-        self, forward: Callable[..., Any], known: dict[Any, Any], *args: Any, **kwargs: Any
-    ) -> Any:
-        key, first = _signature((args, kwargs)), len(self._rows)
-        if not _is_plain((args, kwargs)):
-            return forward(*args, **kwargs)
-        if key not in known:
-            result = forward(*args, **kwargs)
-            if key != _signature((args, kwargs)) or not _is_plain(result, tuple):
-                return result  # it has changed a list of its caller's, or its caller may
+    def _call(self, module: nn.Module, known: dict[Any, Any], *args: Any, **kwargs: Any) -> Any:
+        """A call with side effects is not remembered, and nor are those around it."""
+        inputs, first, effects = (args, kwargs), len(self._rows), self._side_effects
+        if module._forward_hooks or module._forward_pre_hooks or not _is_plain(inputs):
+            self._side_effects += 1
+            return type(module).forward(module, *args, **kwargs)
+        if (key := _signature(inputs)) not in known:
+            attributes = dict(vars(module))
+            result = type(module).forward(module, *args, **kwargs)
+            assigned = any(item is not attributes.get(name) for name, item in vars(module).items())
+            if assigned or key != _signature(inputs):
+                self._side_effects += 1
+            if effects != self._side_effects or not _is_plain(result, tuple):
+                return result
             known[key] = result, np.sum([self._rows[0], *self._rows[first:]], axis=0)
         result, row = known[key]
         self._rows[first:] = [row]

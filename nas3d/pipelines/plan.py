@@ -19,7 +19,6 @@ from nas3d.train.device import pick_precision
 from nas3d.train.elastic import ELASTIC
 from nas3d.train.gumbel import Gumbel
 from nas3d.train.recipe import Recipe
-from nas3d.train.schedule import Phase
 from nas3d.train.strategy import Strategy
 from nas3d.train.task import Task
 from nas3d.train.trainer import STEPS_PER_VALIDATION, Trainer
@@ -94,8 +93,10 @@ def count_steps(
     left_s -= min(_REPORT_SECONDS + score_s, left_s / 3) * config.report
     scored = scored_subnets(_SCORING_SHARE * left_s / score_s)
     folds = 1 if elastic else len(task.folds())
-    candidates = 0 if elastic or not fresh_space(config, task).choices else candidate_count(config)
-    validations = scored + 3 if elastic else folds * (candidates + 4)
+    choices = fresh_space(config, task).choices
+    candidates = 0 if elastic or not choices else candidate_count(config)
+    distinct = min(scored, math.prod(map(len, choices.values())))
+    validations = distinct + 3 if elastic else folds * (candidates + 4)
     left_s -= (validations + _COMPARISONS * bool(config.start)) * score_s
     most = task.most_steps() / plan["shards"]
     steps = int(min(left_s / folds / (step_s + 3 * score_s / STEPS_PER_VALIDATION), most))
@@ -128,16 +129,14 @@ def _rehearse(
     space = fresh_space(config, task)
     typical = {name: options[len(options) * 2 // 3] for name, options in space.choices.items()}
     if config.strategy in ELASTIC:
-        phases = config.phases if config.strategy == "shrinking" else (Phase(),)
-        subnets = sum(p.subnets * p.epochs for p in phases) / sum(p.epochs for p in phases)
         strategy = ELASTIC[config.strategy](space, task, config, teacher)
-        parts: list[tuple[Strategy, float]] = [(strategy, subnets)]
+        parts: list[tuple[Strategy, float]] = [(strategy, 1)]
     else:
         candidates = CANDIDATE_STEPS * candidate_count(config) if space.choices else 0
         parts = [(Strategy(space, task, typical), 1 + candidates)]
         if config.strategy == "gumbel" and space.choices:
             parts.append((Gumbel(space, task, config, {}), SEARCH_STEPS))
-    seconds = min(1.5 * (config.minutes or 0), 20) / len(parts)
+    seconds = min(1.5 * (config.minutes or 0), 30) / len(parts)
     step_s = sum(
         share * Trainer(strategy, config, device, plan).time_steps(seconds)
         for strategy, share in parts

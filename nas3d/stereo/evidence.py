@@ -23,10 +23,7 @@ def without_evidence(views: Sequence[np.ndarray], disparity: np.ndarray) -> np.n
     height, width = disparity.shape
     rows, columns = max(1, height // _CELL_PX), max(1, width // _CELL_PX)
     whole = np.s_[: rows * _CELL_PX, : columns * _CELL_PX]  # whole cells shrink much faster
-    left, right = (
-        cv2.resize(grey[whole].astype(np.float32), (columns, rows), interpolation=cv2.INTER_AREA)
-        for grey in (cv2.cvtColor(view, cv2.COLOR_RGB2GRAY) for view in views)
-    )
+    left, right = (_cell_means(view[whole], rows, columns) for view in views)
     ours, theirs = (
         cv2.filter2D(grey, cv2.CV_32F, _DETAIL).clip(-_STRONGEST, _STRONGEST)
         for grey in (left, right)
@@ -43,3 +40,11 @@ def without_evidence(views: Sequence[np.ndarray], disparity: np.ndarray) -> np.n
     blind = cv2.morphologyEx(clipped, cv2.MORPH_OPEN, _BURNT_OUT)
     blind[shared < _LEAST_CORRELATION * energy] = 1
     return cv2.resize(blind, (width, height), interpolation=cv2.INTER_NEAREST).view(bool)
+
+
+def _cell_means(view: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    """In grey. OpenCV halves an image twice faster than it quarters one."""
+    grey: np.ndarray = cv2.cvtColor(view, cv2.COLOR_RGB2GRAY).astype(np.float32)
+    for scale in (2, 1):
+        grey = cv2.resize(grey, (scale * columns, scale * rows), interpolation=cv2.INTER_AREA)
+    return grey

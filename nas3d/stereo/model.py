@@ -19,9 +19,9 @@ from nas3d.backends.model import Model, Predicted
 from nas3d.backends.runner import Feeds
 from nas3d.errors import Nas3dError
 from nas3d.stereo.camera.assembly import METRES
-from nas3d.stereo.camera.camera import Camera
+from nas3d.stereo.camera.camera import Camera, Early
 from nas3d.stereo.camera.formats import Calib, calibration_files, read_calibration
-from nas3d.stereo.camera.frames import Frames
+from nas3d.stereo.camera.frames import Frame, Frames
 from nas3d.stereo.evaluation import evaluate_pairs
 from nas3d.stereo.evidence import without_evidence
 from nas3d.stereo.frame_files import write_frames
@@ -76,8 +76,11 @@ class StereoModel(Model):
 
         Once a frame has passed the camera check, a bad one raises nothing: it has a `problem`.
         """
+        return self._frame(left, right)
+
+    def _frame(self, left: np.ndarray, right: np.ndarray, early: Early | None = None) -> Prediction:
         try:
-            return self._predict(as_views(left, right))
+            return self._predict(as_views(left, right), early)
         except Nas3dError as error:
             if not self.camera.proven:
                 raise
@@ -95,22 +98,23 @@ class StereoModel(Model):
         left = np.zeros((*size, 3), np.uint8)
         return Prediction(disparity, confidence, left, self.camera.rig, problem=problem)
 
-    def _predict(self, views: Sequence[np.ndarray]) -> Prediction:
+    def _predict(self, views: Sequence[np.ndarray], early: Early | None = None) -> Prediction:
         camera, raw = self.camera, self.camera.take(views)
         if checked := camera.is_due():
             camera.inspect(raw, self.shrink, self.max_disparity)
-        views = camera.rectify(raw)
+        views = camera.rectify(raw, early)
         disparity, confidence = self._match(views)
         if camera.has_collapsed(level := float(confidence[::8, ::8].mean())) and not checked:
             camera.inspect(raw, self.shrink, self.max_disparity)
             if camera.changes_views:  # its drift may have changed
-                disparity, confidence = self._match(views := camera.rectify(raw))
+                disparity, confidence = self._match(views := camera.rectify(raw, early))
             checked = True
         if checked:
             camera.settle(level)
         if camera.rig and camera.rig.outside is not None:
             confidence[camera.rig.outside] = 0
-        problem = None if confidence.any() else "the views hold no evidence of depth"
+        sighted = confidence[::8, ::8].any() or confidence.any()
+        problem = None if sighted else "the views hold no evidence of depth"
         limits = self.min_confidence, self.max_depth_m
         return Prediction(disparity, confidence, views[0].copy(), camera.rig, *limits, problem)
 
@@ -140,14 +144,20 @@ class StereoModel(Model):
         return self._predictions(self.camera.frames(sources))
 
     def _predictions(self, frames: Frames) -> Iterator[tuple[str, Prediction]]:
-        with closing(frames), closing(iter(frames)) as items:
-            for name, views, problem in items:
+        def prepare(frame: Frame) -> tuple[Frame, Early | None]:
+            return frame, self.camera.rectify_early(frame.views)
+
+        with closing(frames), closing(frames.prepared(prepare)) as items:
+            for (name, views, problem), early in items:
                 if views is None:
                     yield name, self.without_depth(str(problem))
                     continue
                 if frames.kind == "image" and len(frames.titles) == 1:
                     self.camera.require_pair(views, frames.titles[0])
-                yield name, self._predict(views) if frames.kind == "image" else self(*views)
+                if frames.kind == "image":
+                    yield name, self._predict(views, early)
+                else:
+                    yield name, self._frame(*views, early)
 
     def predict_files(
         self,

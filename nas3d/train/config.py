@@ -92,8 +92,12 @@ def load_config(name: str | Path, overrides: Mapping[str, Any]) -> tuple[Config,
     short = _short_recipe(values.pop(SHORT, None), str(name))
     if overrides.get("minutes") is not None:
         values |= short
-        if changed := ", ".join(key for key in short if key not in overrides):
-            log.info("to learn within minutes, the config's `short` recipe changes %s", changed)
+        if changed := [_said(key, short[key]) for key in short if key not in overrides]:
+            log.info(
+                "to learn within minutes, the config's `short` recipe sets %s", ", ".join(changed)
+            )
+        if isinstance(own := overrides.get("space_options"), dict):
+            overrides = {**overrides, "space_options": short.get("space_options", {}) | own}
     task_name = build(
         Config, {"task": {"task": DEFAULT_TASK, **values, **overrides}["task"]}, str(name)
     ).task
@@ -106,6 +110,10 @@ def load_config(name: str | Path, overrides: Mapping[str, Any]) -> tuple[Config,
     if sum(getattr(config, key) is not None for key in _LENGTHS) != 1:
         raise Nas3dError(f"{name}: set either 'steps' or 'minutes' or 'epochs'")
     return config, task
+
+
+def _said(key: str, value: object) -> str:
+    return f"its own {key}" if isinstance(value, list) else f"{key}={value}"
 
 
 def _short_recipe(given: object, source: str) -> dict[str, Any]:

@@ -37,6 +37,7 @@ STEPS_PER_VALIDATION = 1000
 _SAVING_SHARE = 0.05  # of the time, at most: a large network is saved less often
 _LOGGED_STEPS = 1000
 _ARCH_STREAM = 7
+_GOLDEN = 0.618
 Shards = list[tuple[int, list[Batch]]]  # each one's number in the run, and its batches
 log = logging.getLogger("nas3d")
 
@@ -120,7 +121,9 @@ class Trainer:
         """The seconds that a step takes, from about so many `seconds` of steps at no rate."""
         ends = [time.monotonic()]
         for shards in self.batches(500):
-            self.step(shards, Moment(done=1.0, rate=0.0))
+            place = int(_GOLDEN * self.done % 1 * 1000)  # every phase comes up, as it will
+            now = moment(place, 1000, self.config.phases, self.config.decay)
+            self.step(shards, Moment(1.0, now.number, now.phase, rate=0.0))
             ends.append(time.monotonic())
             if len(ends) > 3 and ends[-1] - ends[1] > seconds:
                 break

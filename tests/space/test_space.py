@@ -14,7 +14,7 @@ from nas3d.backends.registry import local_target, open_runner
 from nas3d.extraction.onnx_graph import export_onnx
 from nas3d.extraction.workload import WorkCounter
 from nas3d.space import Cat, Choice, Conv, Norm, OneOf, Prefix, Repeat, Space, conv_norm
-from nas3d.space.binding import Binding
+from nas3d.space.binding import Binding, Tracer
 
 
 class Everything(nn.Module):
@@ -203,3 +203,54 @@ def test_a_grown_space_still_holds_each_of_its_releases():
     assert torch.equal(third.bind(arch)(x), first.bind({"width": 4})(x))
     with pytest.raises(Nas3dError, match="file belongs to another space"):
         first.as_stored(third.identity, "file")
+
+
+class Leaky(nn.Module):
+    """Hands results on in each of the ways that a remembered call would skip."""
+
+    class Keeping(nn.Module):
+        def forward(self, x):
+            self.kept = x * 2
+            return x
+
+    class Appending(nn.Module):
+        def forward(self, maps):
+            maps.append(maps[0] * 2)
+
+    def __init__(self):
+        super().__init__()
+        self.keeping, self.appending = nn.Sequential(self.Keeping()), self.Appending()
+        self.hooked, self.seen = nn.Sequential(nn.Conv2d(1, 2, 3)), []
+        self.hooked[0].register_forward_hook(lambda *call: self.seen.append(call[2]))
+
+    def forward(self, x):
+        self.hooked(self.keeping(x))
+        self.appending(maps := [x])
+        return maps[1] + self.keeping[0].kept + self.seen.pop().sum()
+
+
+def test_remembered_calls_count_the_same():
+    (space, x), counter, parts = make_space(2), WorkCounter(), {}
+    for seed in range(20):
+        arch = space.sample(np.random.default_rng(seed))
+        counter.remember_calls(network := Tracer(arch, parts)(space.supernet))
+        assert counter.count(network, [x]) == WorkCounter().count(space.bind(arch), [x])
+    counter.remember_calls(leaky := Leaky())
+    for side in (4, 6, 4):
+        x = torch.zeros(1, 1, side, side)
+        assert counter.count(leaky, [x]) == WorkCounter().count(Leaky(), [x])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "size"), [(3, (4, 5, 6)), (7, (1, 2, 5)), ((1, 5, 3), (3, 4, 4))]
+)
+def test_depthwise_3d_gradients_are_torchs(kernel, size):
+    torch.manual_seed(0)
+    conv = Space(Conv(3, kernel=kernel, bias=True, rank=3)).bind({})
+    x, weights = torch.randn(2, 3, *size, requires_grad=True), torch.randn(2, 3, *size)
+    ours, theirs = conv(x), nn.Conv3d.forward(conv, x)
+    assert "_Convolve" in ours.grad_fn.next_functions[0][0].name()
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, [x, conv.weight, conv.bias], weights) for y in (ours, theirs))
+    )

@@ -141,6 +141,17 @@ def test_the_check_passes_real_pairs_and_catches_their_faults(real_data):
         assert check_views((left[3:], right[:-3]), 1, 192).kind in ("drift", "rows"), files.left
 
 
+def test_frames_that_are_rectified_ahead_give_the_same_depth(bundle, tmp_path):
+    lens, distortion = np.array([[150.0, 0, 80], [0, 150, 48], [0, 0, 1]]), [-0.05, 0, 0, 0, 0]
+    raw = {"M1": lens, "M2": lens, "D1": distortion, "D2": distortion, "R": np.eye(3)}
+    raw |= {"T": [-0.12, 0, 0], "image_width": 160, "image_height": 96}
+    source = [video(tmp_path / "both.avi", list(map(np.hstack, moving(5))))]
+    streamed, called = (nas3d.load(bundle, calib=raw, check=False) for _ in range(2))
+    for (_, found), frame in zip(streamed.stream(source), frames.Frames(source), strict=True):
+        assert found.trusted.mean() > 0.3
+        np.testing.assert_array_equal(found.depth, called(*frame.views).depth)
+
+
 @pytest.mark.parametrize("kind", ["folders", "videos", "side by side"])
 def test_every_frame_of_a_stream_gets_its_own_result(bundle, tmp_path, kind):
     pairs = moving(5)

@@ -130,6 +130,16 @@ def test_shrinking_frees_the_choices_in_the_papers_order_at_its_rates():
     assert rates == pytest.approx([1, 0.5, 0.25, 0.5], abs=0.01)
 
 
+def test_the_short_recipe_trains_both_ends_and_keeps_its_options_beside_the_users():
+    config, task = load_config("easnet", {"minutes": 1, "space_options": {"reach": 192}})
+    assert config.space_options == {"widths": "light", "reach": "192", "correlation": "cosine"}
+    strategy = Shrinking(fresh_space(config, task), task, config)
+    now = moment(99, 100, config.phases, config.decay)
+    draws = [strategy.archs(np.random.default_rng(seed), now)[1][0] for seed in range(60)]
+    assert min(draws.count(strategy.smallest), draws.count(strategy.arch)) > 12
+    assert len(set(map(str, draws))) > 12
+
+
 def test_fadnets_rate_halves_every_ten_epochs_and_starts_again_each_round():
     phases = load_config("fadnetpp", {})[0].phases
     moments = [moment(100 * epoch, 9000, phases, "halving") for epoch in (5, 15, 25, 65, 85)]
@@ -169,6 +179,8 @@ def test_the_short_recipe_lowers_the_error(tmp_path, name, steps):
     before = run.task.validate(run.task.subnet(fresh, fresh.largest()))
     assert result["largest"]["epe"] < 0.6 * before["epe"]
     assert "no better than a constant" in result["unlearnt"][0]  # as one wall is all there is
+    manifest = nas3d.extract(tmp_path / "model", run=run.folder, arch="smallest", size="64x128")
+    assert manifest["preprocessing"]["max_disparity"] == 96
 
 
 def test_one_fadnet_trains_alone_on_a_lightened_step_and_extracts(tmp_path, caplog):
@@ -191,6 +203,7 @@ def test_one_fadnet_trains_alone_on_a_lightened_step_and_extracts(tmp_path, capl
         ({"phases": [{"epoch": 3}]}, "did you mean 'epochs'"),
         ({"steps": None, "epochs": 1}, "give data=PATH"),
         ({"space_options": {"variant": "t"}}, "variant"),
+        ({"space_options": {"reach": 100}}, "reach must be one of 96, 192"),
     ],
 )
 def test_a_wrong_recipe_is_refused_before_anything_is_written(tmp_path, keys, message):

@@ -230,8 +230,9 @@ class Rig:
     def depth(self, disparity: np.ndarray | float, known: np.ndarray | None = None) -> np.ndarray:
         """Metres along the left camera's axis, where `known`: by default, where the rays meet."""
         parallax = np.asarray(disparity, np.float32) + np.float32(self.offset_px)
-        parallax = np.where(parallax > 0 if known is None else known, parallax, np.float32("nan"))
-        return np.float32(self.projections[0][0, 0] * self.baseline_m) / parallax
+        depth = np.full_like(parallax, np.nan)
+        scale = np.float32(self.projections[0][0, 0] * self.baseline_m)
+        return np.divide(scale, parallax, out=depth, where=parallax > 0 if known is None else known)
 
     def points(self, depth: np.ndarray, keep: np.ndarray) -> np.ndarray:
         """(N, 3) metres, of the pixels to `keep`."""

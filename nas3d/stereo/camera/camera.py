@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -22,6 +23,11 @@ _RETRY_FRAMES = 10
 _MOSAIC_FRAMES = 50  # the first ones may be dark
 _SKIP = "--no-check skips this check"
 log = logging.getLogger("nas3d")
+
+
+class Early(NamedTuple):
+    rig: Rig
+    views: Views
 
 
 class Camera:
@@ -73,8 +79,18 @@ class Camera:
         self._say("mosaic", "the views are Bayer mosaics saved as grey, and are demosaicked")
         return [demosaicked(view) for view in views]
 
-    def rectify(self, views: Views) -> Views:
-        left, right = self.rig.rectify(views) if self.rig else views
+    def rectify_early(self, views: Views | None) -> Early | None:
+        """The costly part of `rectify`. Another thread may do it for the frame after this one."""
+        rig = self.rig
+        if views is None or rig is None or tuple(rig.size) != views[0].shape[:2]:
+            return None
+        return Early(rig, rig.rectify(views))
+
+    def rectify(self, views: Views, early: Early | None = None) -> Views:
+        if early and early.rig is self.rig and not self._mosaic:
+            left, right = early.views
+        else:
+            left, right = self.rig.rectify(views) if self.rig else views
         if self._drift is not None:
             flags, edge = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP, cv2.BORDER_REPLICATE
             lowered = np.array([(1, 0, 0), self._drift + np.array([0, 1, 0])])

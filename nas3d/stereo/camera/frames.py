@@ -70,8 +70,12 @@ class Frames:
             self.close = opened.pop_all().close
 
     def __iter__(self) -> Generator[Frame, None, None]:
-        """Files are read one frame ahead. A camera is not: its frame would grow old."""
-        return self._read() if self.kind in ("camera", "image") else _ahead(self._read())
+        return self.prepared(lambda frame: frame)
+
+    def prepared(self, prepare: Callable[[Frame], ItemT]) -> Generator[ItemT, None, None]:
+        """Files are read and prepared one frame ahead. A camera is not: its frame would age."""
+        items = (prepare(frame) for frame in self._read())
+        return items if self.kind in ("camera", "image") else _ahead(items)
 
     def _in_step(self, sources: list[_Source]) -> Iterator[tuple[str, Sequence[Grab]]]:
         names = sources[0].names
