@@ -19,6 +19,7 @@ from nas3d.reports.section import Section
 
 _PROFILED_RUNS = 4
 _SHOWN_PARTS = 10
+_WRAPPERS = r"^(float32/)?/((network|body|findings[.\d]*|members[._\d]*)/)*"
 
 
 def overview(bundle: Bundle, title: str) -> Section:
@@ -63,11 +64,7 @@ def time_by_part(bundle: Bundle) -> Section:
     count = len(nodes) // _PROFILED_RUNS
     # Each node's fastest run, as the first two also allocate.
     for event in (min(nodes[n::count], key=lambda event: event["dur"]) for n in range(count)):
-        path = re.sub(
-            r"^(float32/)?/((network|body|findings[.\d]*|members[._\d]*)/)*", "", event["name"]
-        ).split("/")
-        numbered = len(path) > 2 and path[1].startswith(f"{path[0]}.")  # as in stages/stages.0
-        parts[path[numbered] if len(path) > 1 else "between parts"] += event["dur"]
+        parts[_part_of(event["name"])] += event["dur"]
         operators[event["args"]["op_name"]] += event["dur"]
     section = Section("Where the time goes", f"ONNX Runtime on one thread of {processor()}.")
     for caption, spent in (("By part of the network", parts), ("By operator", operators)):
@@ -75,3 +72,12 @@ def time_by_part(bundle: Bundle) -> Section:
         with section.chart(caption, "ms", "") as axes:
             axes.barh(names, [total / 1e3 for total in microseconds])
     return section
+
+
+def _part_of(node: str) -> str:
+    """Its outermost module or, of numbered ones such as `scales.0/scales.1`, the innermost."""
+    *path, _ = re.sub(_WRAPPERS, "", node).split("/")
+    if not path:
+        return "between parts"
+    numbered = re.escape(path[0].partition(".")[0]) + r"\.\d+"
+    return next((name for name in path[::-1] if re.fullmatch(numbered, name)), path[0])
