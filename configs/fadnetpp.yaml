@@ -34,8 +34,9 @@ short:
     - {loss_weights: [1, 0.5, 0.25, 0.12, 0.06, 0.03, 0.015]}
   learning_rate: 1.5e-2
   random_subnets: 0
-  batch_size: 8  # every path passes a norm, which in a small batch hides the disparity's level
-  crop: 64x256
+  batch_size: 2
+  crop: 256x256
+  strips: 4
   optimizer: muon
   decay: linear
   weight_decay: 0.02

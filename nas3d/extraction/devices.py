@@ -111,8 +111,10 @@ class ThisMachine(Device):
         deadline = time.monotonic() + _PROBING_SECONDS
         with progress("timing this device, once", PROBES) as bar:
             for arch in probe_archs(subnets.space):
+                known = (probe for probe in probes if probe["arch"] == arch)  # in a small space
                 probes.append(
-                    time_probe(
+                    next(known, None)
+                    or time_probe(
                         arch, subnets.probe(arch), self.target, subnets.feeds, _PROBE_SECONDS
                     )
                 )

@@ -46,6 +46,7 @@ _REAL_VALIDATION_DISPARITY = 192
 class StereoOptions:
     batch_size: int = at_least(1, default=4)
     crop: tuple[int, int] = at_least(64, default=(160, 320))
+    strips: int = between(1, 8, default=1)
     max_disparity: int = at_least(16, default=96)
     loss: Literal["robust", "smooth_l1"] = "robust"
     photometric: float = at_least(0, default=0.0)
@@ -94,14 +95,23 @@ class StereoData:
         rng = np.random.default_rng(
             [self.seed, _TRAINING if half is None else _HALVES + half, step]
         )
-        pairs = [self._training_pair(rng, half) for _ in range(self.options.batch_size)]
+        pairs = [self._stacked_pair(rng, half) for _ in range(self.options.batch_size)]
         return as_batch(pairs, self.options.max_disparity)
 
-    def _training_pair(self, rng: np.random.Generator, half: int | None) -> Pair:
+    def _stacked_pair(self, rng: np.random.Generator, half: int | None) -> Pair:
+        """Rectified rows are independent, so strips of several scenes make one pair."""
+        (height, width), count = self.options.crop, self.options.strips
+        heights = map(len, np.array_split(range(height), count))
+        strips = [self._training_pair(rng, half, (rows, width))[:3] for rows in heights]
+        return Pair(*map(np.vstack, zip(*strips, strict=True)))
+
+    def _training_pair(
+        self, rng: np.random.Generator, half: int | None, crop: tuple[int, int]
+    ) -> Pair:
         options, (real, odds) = self.options, self._pools[half]
         # Some pairs are enlarged, as a subnet with a high working resolution sees them.
         zoom = rng.uniform(1, 1.6) if options.geometry == "varied" and rng.random() < 0.3 else 1
-        size = [round(side / zoom) for side in options.crop]
+        size = [round(side / zoom) for side in crop]
         reach = (options.max_disparity - 2) / zoom
         if real and rng.random() < options.real_share:
             files = real[int(np.searchsorted(odds, rng.random() * odds[-1]))]
@@ -109,12 +119,12 @@ class StereoData:
         else:
             pair = render_scene(rng, self._textures, size, reach)
         if options.geometry != "varied":
-            return rescaled(photograph(rng, pair), *options.crop)
+            return rescaled(photograph(rng, pair), *crop)
         if rng.random() < _OBSTACLE_SHARE:
             pair = with_obstacles(rng, pair, self._textures, reach)
         if rng.random() < _BLINDED_SHARE:
             pair = blinded(rng, pair)
-        return rescaled(photograph(rng, pair, random_light(rng)), *options.crop)
+        return rescaled(photograph(rng, pair, random_light(rng)), *crop)
 
     def _read(self, files: PairFiles) -> Pair:
         """A small set is kept in memory, as decoding takes longer than all the rest."""
