@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nas3d.errors import needing_extra
 
@@ -29,7 +29,10 @@ def exporter() -> Callable[..., Exporter]:
     from nas3d.ct.families.exporter import FamiliesExporter
     from nas3d.ct.families.task import FamiliesTask
 
-    return lambda task: (FamiliesExporter if isinstance(task, FamiliesTask) else CtExporter)(task)
+    def make(task: Any, supernet: Any = None) -> Exporter:
+        return (FamiliesExporter if isinstance(task, FamiliesTask) else CtExporter)(task, supernet)
+
+    return make
 
 
 def model() -> type[Model]:

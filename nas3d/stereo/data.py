@@ -45,8 +45,8 @@ _REAL_VALIDATION_DISPARITY = 192
 @dataclass(frozen=True, kw_only=True)
 class StereoOptions:
     batch_size: int = at_least(1, default=4)
-    crop: tuple[int, int] = at_least(64, default=(160, 320))
-    strips: int = between(1, 8, default=1)
+    crop: tuple[int, int] = at_least(72, default=(160, 320))
+    strips: int = between(1, 4, default=1)
     max_disparity: int = at_least(16, default=96)
     loss: Literal["robust", "smooth_l1"] = "robust"
     photometric: float = at_least(0, default=0.0)

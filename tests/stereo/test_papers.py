@@ -166,7 +166,7 @@ def test_easnet_passes_through_every_phase_and_resumes_exactly(tmp_path, monkeyp
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
-@pytest.mark.parametrize(("name", "steps"), [("easnet", 12), ("fadnetpp", 40)])
+@pytest.mark.parametrize(("name", "steps"), [("easnet", 12), ("fadnetpp", 20)])
 def test_the_short_recipe_lowers_the_error(tmp_path, name, steps):
     short = read_config(find_config(name))["short"]
     assert load_config(name, {"minutes": 1})[0].optimizer == short["optimizer"] == "muon"

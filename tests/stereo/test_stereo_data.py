@@ -131,3 +131,13 @@ def test_real_sets_are_read_at_their_true_scale(real_data):
         for files in pairs:
             pair = files.read()
             assert mismatch(pair) < min(mismatch(pair, -2), mismatch(pair, 2)), files.left
+
+
+def test_a_crop_of_strips_changes_scene_between_them():
+    options = StereoOptions(batch_size=1, crop=(75, 96), strips=4, max_disparity=16, real_share=0)
+    for step in range(8):
+        batch = StereoData(options, 0, ()).training_batch(step)
+        assert batch["left"].shape == (1, 75, 96, 3)
+    truth = batch["disparity"][0, 0].nan_to_num()
+    jumps = truth.diff(dim=0).abs().median(1).values
+    assert sorted(jumps.topk(3).indices.tolist()) == [18, 37, 56]
