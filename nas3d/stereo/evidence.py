@@ -43,7 +43,7 @@ def without_evidence(views: Sequence[np.ndarray], disparity: np.ndarray) -> np.n
 
 
 def _cell_means(view: np.ndarray, rows: int, columns: int) -> np.ndarray:
-    """In grey. OpenCV halves an image twice faster than it quarters one."""
+    """In grey. In OpenCV, two halvings take less time than one quartering."""
     grey: np.ndarray = cv2.cvtColor(view, cv2.COLOR_RGB2GRAY).astype(np.float32)
     for scale in (2, 1):
         grey = cv2.resize(grey, (scale * columns, scale * rows), interpolation=cv2.INTER_AREA)
