@@ -71,7 +71,7 @@ def learn_stereo(folder: Path, name: str) -> None:
     rows = {}
 
     def add(title: str, **aim: Any) -> None:
-        options = {"run": folder / name, "size": "384x480", "precision": "fp32"}
+        options: dict[str, Any] = {"run": folder / name, "size": "384x480", "precision": "fp32"}
         model = nas3d.load(extracted(folder / f"{name}-{title}", **options, **aim), check=False)
         manifest, epe = model.manifest, score_pairs([model], held_out)[0]["epe"]
         rows[title] = [manifest["macs"] / 1e9, manifest["latency"]["median_ms"], epe]

@@ -40,7 +40,7 @@ class _Convolve(torch.autograd.Function):
         return _slide(weight, volume, context.padding)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         volume, weight = context.saved_tensors
         size, padding = volume.shape[2:], context.padding
         each = _slide(gradient.reshape(-1, 1, *size), volume.reshape(1, -1, *size), padding)
