@@ -6,6 +6,7 @@ docs/papers.md lists where this differs from the paper.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,7 @@ from nas3d.space.values import outcomes
 
 VARIANTS = {"t": (2, 1), "s": (4, 4), "m": (8, 8), "full": (16, 16)}  # encoder and decoder ratios
 _SLOPE = 0.1
+_LEAST_VARIANCE = 0.01  # of a convolution's inputs, as its norm takes them to have
 _SHARPNESS = 2.0  # of the correlation, as scores for the loss
 _UNIT_PX = 16  # what a predictor's 1 means, so that its weights need not grow to hundreds
 
@@ -40,6 +42,13 @@ class ResBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.relu(self.body(x) + self.shortcut(x))
+
+    def after_calibration(self) -> None:
+        """Deep blocks may fall silent in training. Their norms then see no variance, and would
+        magnify without bound whatever wakes them."""
+        units: list[Any] = [*self.body, self.shortcut]
+        for conv, norm, *_ in (unit for unit in units if isinstance(unit, nn.Sequential)):
+            norm.running_var.clamp_(min=_LEAST_VARIANCE * conv.weight.square().sum((1, 2, 3)))
 
 
 def dual(inputs: Width, outputs: Width) -> nn.Module:

@@ -140,6 +140,9 @@ class Space:
         """A standalone copy of `arch` in eval mode, calibrated by `run(network, batch)`."""
         network = self._standalone(arch)
         _calibrate(network, batches, run)
+        for module in network.modules():
+            if callable(finish := getattr(module, "after_calibration", None)):
+                finish()
         return network
 
     def restore(self, arch: Arch, state: Mapping[str, Tensor]) -> nn.Module:

@@ -17,6 +17,7 @@ from torch import Tensor
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 _ADAMW_SIZE = 0.2
+_NEGLIGIBLE = 1e-8  # products of smaller numbers underflow, which slows a CPU many times over
 
 
 class Muon(torch.optim.Optimizer):
@@ -60,6 +61,7 @@ def _orthogonalised(stack: Tensor) -> Tensor:
         return _orthogonalised(stack.mT).mT
     a, b, c = _NEWTON_SCHULZ
     x = stack / stack.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    x = x.hardshrink(_NEGLIGIBLE)
     if x.is_cuda or torch.cpu._is_avx512_bf16_supported():  # other CPUs emulate it, slowly
         x = x.bfloat16()
     for _ in range(5):

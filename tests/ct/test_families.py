@@ -248,6 +248,16 @@ def test_a_map_that_fails_the_runs_check_is_never_shown(misplaced):
     assert volume[tuple(shown.peak(volume.shape))] == 1
 
 
+def test_a_map_of_one_cell_gives_way_to_occlusion():
+    def graph(feeds):
+        logits = np.array([[0, feeds["volume"].mean()]])
+        return {"logits": logits, "cam": logits.reshape(1, 2, 1, 1, 1)}
+
+    volume = np.ones((12, 12, 12), np.float32)
+    head = Head(["a", "b"], "b", None, Geometry([12] * 3, [5.5] * 3), "logits", "cam", (), "whole")
+    assert Probe(graph, head, volume, 1).faithful_map(macs=1).method == "occlusion"
+
+
 def test_reading_a_scan_back_gives_its_map_in_steps(tmp_path):
     scan = Scan(np.linspace(0, 1, 24, dtype=np.float32).reshape(2, 3, 4), np.eye(3), np.zeros(3))
     write_nifti(tmp_path / "map.nii.gz", scan.voxels, scan, steps=1000)

@@ -21,6 +21,7 @@ from nas3d.extraction.onnx_graph import export_onnx
 from nas3d.extraction.tuners import searcher_named
 from nas3d.search_spaces import load_space
 from nas3d.search_spaces.easnet import Bottleneck, DeformableConv
+from nas3d.search_spaces.fadnetpp import ResBlock
 from nas3d.search_spaces.stereo_ops import Estimate, warp
 from nas3d.space import Choice, Space
 from nas3d.stereo.data import check_batch
@@ -90,6 +91,12 @@ def test_the_deformable_convolution_is_torchvisions():
     options = {"padding": 2, "dilation": 2, "mask": 2 * mask.sigmoid()}
     expected = ops.deform_conv2d(x, offsets, conv.mix.weight.view(4, 4, 3, 3), **options)
     torch.testing.assert_close(conv(x), expected, atol=1e-4, rtol=0)
+
+
+def test_a_block_that_was_silent_in_calibration_does_not_explode():
+    torch.manual_seed(0)
+    network = Space(ResBlock(8, 16, 2)).extract({}, [torch.zeros(2, 8, 8, 8)], lambda n, x: n(x))
+    assert network(torch.rand(1, 8, 8, 8)).max() < 300  # each norm magnifies by 10 at most
 
 
 def test_warping_undoes_a_disparity():

@@ -19,3 +19,11 @@ def test_our_muon_takes_the_steps_of_torchs(shape):
         theirs.step()
     moved = (matrix - start.flatten(1)).norm()
     assert (kernel.flatten(1) - matrix).norm() < 0.03 * moved  # bfloat16 rounds differently
+
+
+def test_vanishing_gradients_are_dropped_before_they_underflow():
+    kernel = torch.zeros(4, 6, requires_grad=True)
+    kernel.grad = torch.eye(4, 6) * torch.tensor([1, 1, 1, 1e-20])[:, None]
+    (muon := Muon([kernel], 0)).param_groups[0]["lr"] = 1
+    muon.step()
+    assert (kernel.diagonal() < 0).tolist() == [True, True, True, False]

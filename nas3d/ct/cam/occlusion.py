@@ -55,12 +55,12 @@ class Probe:
         return self.evidence - self._evidence(self.graph({"volume": hidden[None, None]}))
 
     def faithful_map(self, macs: float) -> EvidenceMap:
-        """The network's own, unless that fails on this scan or failed the run's check.
+        """The network's own, unless it is one cell, or fails on this scan or the run's check.
 
         Only a whole-volume network's cells see so far that each of its maps has to be checked.
         """
         check, size = self.head.map_check, self.volume.shape
-        failed = check is not None and not check["passed"]
+        failed = self.own.cells.size == 1 or (check is not None and not check["passed"])
         if self.evidence <= 0 and not failed:
             return self.own
         if check is not None and not failed and self.head.family != "whole":
