@@ -78,7 +78,8 @@ def learn_stereo(folder: Path, name: str) -> None:
 
     add("smallest", arch="smallest")
     add("largest", arch="largest")
-    add("between", latency=1.1 * (rows["smallest"][1] + rows["largest"][1]) / 2)
+    halfway = (rows["smallest"][1] + rows["largest"][1]) / 2
+    add("between", latency=1.22 * halfway)  # extraction aims at 82% of a budget
     table([name, "GMAC", "ms", "EPE"], rows)
 
 
