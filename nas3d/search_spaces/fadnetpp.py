@@ -46,8 +46,8 @@ class ResBlock(nn.Module):
     def after_calibration(self) -> None:
         """Deep blocks may fall silent in training. Their norms then see no variance, and would
         magnify without bound whatever wakes them."""
-        units: list[Any] = [*self.body, self.shortcut]
-        for conv, norm, *_ in (unit for unit in units if isinstance(unit, nn.Sequential)):
+        units: list[Any] = [x for x in (*self.body, self.shortcut) if isinstance(x, nn.Sequential)]
+        for conv, norm, *_ in units:
             norm.running_var.clamp_(min=_LEAST_VARIANCE * conv.weight.square().sum((1, 2, 3)))
 
 
