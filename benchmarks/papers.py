@@ -14,6 +14,7 @@ from common import data, extracted, run_parts, table
 import nas3d
 from nas3d.backends.registry import local_target, open_runner
 from nas3d.backends.timing import time_in_turn
+from nas3d.extraction.aim import Aim
 from nas3d.extraction.subnets import Subnets
 from nas3d.stereo.datasets.layouts import find_pairs
 from nas3d.stereo.datasets.pairs import split_by_scene
@@ -79,7 +80,7 @@ def learn_stereo(folder: Path, name: str) -> None:
     add("smallest", arch="smallest")
     add("largest", arch="largest")
     halfway = (rows["smallest"][1] + rows["largest"][1]) / 2
-    add("between", latency=1.22 * halfway)  # extraction aims at 82% of a budget
+    add("between", latency=halfway / Aim(1).limit_ms)
     table([name, "GMAC", "ms", "EPE"], rows)
 
 

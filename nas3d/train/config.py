@@ -92,12 +92,14 @@ def load_config(name: str | Path, overrides: Mapping[str, Any]) -> tuple[Config,
     short = _short_recipe(values.pop(SHORT, None), str(name))
     if overrides.get("minutes") is not None:
         values |= short
-        if changed := [_said(key, short[key]) for key in short if key not in overrides]:
-            log.info(
-                "to learn within minutes, the config's `short` recipe sets %s", ", ".join(changed)
-            )
+        applied = {key: value for key, value in short.items() if key not in overrides}
         if isinstance(own := overrides.get("space_options"), dict):
-            overrides = {**overrides, "space_options": short.get("space_options", {}) | own}
+            left = {k: x for k, x in short.get("space_options", {}).items() if k not in own}
+            overrides = {**overrides, "space_options": left | own}
+            applied |= {"space_options": left} if left else {}
+        if applied:
+            said = ", ".join(_said(key, value) for key, value in applied.items())
+            log.info("to learn within minutes, the config's `short` recipe sets %s", said)
     task_name = build(
         Config, {"task": {"task": DEFAULT_TASK, **values, **overrides}["task"]}, str(name)
     ).task

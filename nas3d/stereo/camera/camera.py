@@ -82,7 +82,7 @@ class Camera:
     def rectify_early(self, views: Views | None) -> Early | None:
         """The costly part of `rectify`. Another thread may do it for the frame after this one."""
         rig = self.rig
-        if views is None or rig is None or tuple(rig.size) != views[0].shape[:2]:
+        if views is None or rig is None or self._mosaic or tuple(rig.size) != views[0].shape[:2]:
             return None
         return Early(rig, rig.rectify(views))
 
