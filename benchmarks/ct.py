@@ -10,11 +10,12 @@ import argparse
 import json
 import os
 import resource
-import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +26,14 @@ import torch
 import nas3d
 from nas3d.artifacts.config import parse_overrides
 from nas3d.ct.cam.maps import faithful_map, on_scan, peak_of
-from nas3d.ct.families.contest import family_task
-from nas3d.ct.families.family import CACHE
+from nas3d.ct.families.ensemble import Ensemble
 from nas3d.ct.families.task import FamiliesTask
 from nas3d.ct.families.verdict import best_of_each, read_verdict
 from nas3d.ct.lesions import LesionSheet
 from nas3d.ct.metrics import Cases, auc_difference
 from nas3d.ct.predictions import tested
 from nas3d.ct.scans.phantoms import SHAPE, SPACING_MM, phantom
+from nas3d.train.config import fresh_space
 from nas3d.train.finished import TrainedRun
 
 COHORTS: dict[str, dict[str, Any]] = {
@@ -52,18 +53,27 @@ def search(run: Path, **keys: Any) -> None:
     )
 
 
-def each_family(run: Path) -> None:
-    """The test AUC of each family's best network, as a mean over the folds that tried it."""
-    trained, aucs = TrainedRun.open(run), dict[str, list[float]]()
+@torch.no_grad()
+def each_network(run: Path) -> None:
+    """Test AUCs, as means over the folds: of each family's best network, and the median of all.
+
+    In a run with strategy=random, that median is the median random draw's.
+    """
+    trained, aucs = TrainedRun.open(run), defaultdict[str, list[float]](list)
     if not isinstance(trained.task, FamiliesTask):
         return
     for task in trained.task.folds():
-        best = {m.family: m for m in best_of_each(run, read_verdict(task.contest_folder))[::-1]}
-        for name, member in best.items():
-            family = family_task(task, member.arch, trained.config)
-            logits = family.logits(family.network(run / member.folder, member.arch), "test")
-            aucs.setdefault(name, []).append(task.metrics_of(*logits)["auc"])
-    shutil.rmtree(run / CACHE)
+        members = best_of_each(run, read_verdict(task.contest_folder))
+        space, scans = fresh_space(trained.config, task), task.scans.within("test")
+        each = Ensemble(run, space, [[(member, 1.0)] for member in members])
+        volumes = (torch.from_numpy(task.scans.volume(scan))[None, None] for scan in scans)
+        logits = torch.stack([torch.cat(each(volume)[::2]) for volume in volumes], 1).double()
+        found = [task.metrics_of(scans, own)["auc"] for own in logits.numpy()]
+        families = [member.family for member in members]
+        for family in dict.fromkeys(families):
+            aucs[family].append(found[families.index(family)])
+        aucs["median"].append(statistics.median(found))
+        aucs["candidates"].append(len(found))
     print(f"{run.name}, alone:", ", ".join(f"{k} {np.mean(x):.3f}" for k, x in aucs.items()))
 
 
@@ -133,10 +143,10 @@ def main() -> None:
             continue
         own = COHORTS.get(part, {"data": Path(part, "labels.csv").resolve()})
         search(run, **keys | own | {"data": Path(data, "ct", own["data"])})
-        each_family(run)
+        each_network(run)
         if part == "crops":
             against_size(run)
-        elif part != "adrenal":
+        elif part != "adrenal" and keys.get("strategy") != "random":
             peaks(
                 run,
                 Path(data, "ct/head/slices.csv") if part == "head" else Path(part, "lesions.csv"),

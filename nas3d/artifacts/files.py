@@ -24,7 +24,7 @@ import portalocker
 
 from nas3d.errors import Nas3dError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _WHOLE = ".whole"
 
 

@@ -137,11 +137,12 @@ def _prepare_folds(
             shutil.copytree(fold_folder(source, fold), fold_folder(folder, fold))
         return
     surveys, own = [Survey(**row["survey"]) for row in made.scans if "survey" in row], {}
+    first = made.preprocessing
     for fold in others if surveys else ():
         kept = [s for s, row in zip(surveys, made.scans, strict=True) if row["fold"] != fold]
         steps = Preprocessing.fit(kept, made.given_window)
-        steps = sized(replace(steps, series=made.preprocessing.series))
-        if steps != sized(made.preprocessing):
+        steps = sized(replace(steps, series=first.series, whole_slices=first.whole_slices))
+        if steps != sized(first):
             own[fold] = steps
     if surveys and not own:
         return
@@ -158,7 +159,7 @@ def _prepare_folds(
         for fold, steps in zip(others, fits, strict=True)
     ]
     for index, row in enumerate(progress("caching folds", len(surveys), items=made.scans)):
-        scan = read_scan(row["source"], made.preprocessing.series)
+        scan = read_scan(row["source"], first.series)
         if scan.content_hash != row["hash"]:
             raise Nas3dError(f"{row['source']} has changed since {source} was made: make it again")
         for steps, cached in zip(fits, volumes, strict=True):

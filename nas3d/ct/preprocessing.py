@@ -14,6 +14,7 @@ from nas3d.ct.scans.scan import AIR_HU, Scan
 from nas3d.errors import Nas3dError
 
 TISSUE_HU = -900  # lungs lie above this, and the air around a patient below
+_THICK = 1.8  # a slice's step, in pixels
 _CACHED_VOXELS = 2**21
 _WHOLE_SLICE_PX = 128
 _MULTIPLE = 4
@@ -73,6 +74,8 @@ class Preprocessing:
     """The size at which the network sees it."""
     series: Sequence[str] = ()
     """Words for the DICOM series to read, where a study has several."""
+    whole_slices: bool = False
+    """Whether slices are so thick that each is kept whole: a blend of two has the edges of both."""
 
     @classmethod
     def fit(cls, surveys: Sequence[Survey], window: Sequence[float] | None = None) -> Preprocessing:
@@ -82,7 +85,11 @@ class Preprocessing:
         usual = np.isclose(spacings, spacing).mean(0) > 0.5
         spacing = np.where(usual, spacing, _rounded(spacing, 4, np.floor))
         sides = [np.subtract(survey.stop, survey.start) * survey.spacing for survey in surveys]
-        counts = _rounded(np.percentile(sides, 97, axis=0) / spacing - 1e-6, 8, np.ceil)
+        kind = commonest_kind(surveys)
+        whole = np.median([survey.shape[1] for survey in surveys]) >= _WHOLE_SLICE_PX
+        stretch = bool(whole and kind.endswith(_UNSIZED))
+        counts = np.percentile(sides, 97, axis=0) / spacing - 1e-6
+        counts = _rounded(counts, np.array([4 if stretch else 8, 8, 8]), np.ceil)
         field = _multiples(counts, math.ceil) * spacing
         grid = grid_for(field, spacing, _CACHED_VOXELS)
         lows, highs = np.array([survey.window for survey in surveys]).T
@@ -92,10 +99,8 @@ class Preprocessing:
             low, high = max(step * np.floor(low / step), AIR_HU), step * np.ceil(high / step)
         if high <= low:
             raise Nas3dError(f"the window must run from low to high, not {low:g} to {high:g}")
-        kind = commonest_kind(surveys)
-        whole = np.median([survey.shape[1] for survey in surveys]) >= _WHOLE_SLICE_PX
-        stretch = bool(whole and kind.endswith(_UNSIZED))
-        return cls(kind, [float(low), float(high)], field.tolist(), stretch, grid, grid)
+        thick = stretch or bool(spacing[0] >= _THICK * field[2] / grid[2])
+        return cls(kind, [float(low), float(high)], field.tolist(), stretch, grid, grid, (), thick)
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Preprocessing:
@@ -121,10 +126,17 @@ class Preprocessing:
     def to_grid(self, scan: Scan, survey: Survey) -> np.ndarray:
         low, high = self.window
         volume, (corner, sides) = scan.upright(), self.box(survey)
-        deep, down, across = (
-            sampling(length, start + (np.arange(n) + 0.5) * side / n, side / n)
-            for length, start, side, n in zip(volume.shape, corner, sides, self.grid, strict=True)
-        )
+        widths: list[Any] = list(sides / self.grid)
+        places = [
+            start + (np.arange(n) + 0.5) * side / n
+            for start, side, n in zip(corner, sides, self.grid, strict=True)
+        ]
+        if self.whole_slices:
+            first, last = (np.floor(places[0] + end * widths[0] + 0.5) for end in (-0.5, 0.5))
+            first = np.where(last > first, first, np.floor(places[0]))
+            widths[0] = np.maximum(last - first, 1)
+            places[0] = first + widths[0] / 2
+        deep, down, across = map(sampling, volume.shape, places, widths)
         planes = np.stack([down @ (plane.clip(low, high) - low) @ across.T for plane in volume])
         return (np.tensordot(deep, planes, 1) / np.float32(high - low)).astype(np.float16)
 
@@ -160,7 +172,7 @@ def grid_for(field: Sequence[float] | np.ndarray, finest: np.ndarray, voxels: fl
     return _multiples(counts, round).tolist()
 
 
-def _rounded(values: np.ndarray, steps: int, rounding: Any) -> np.ndarray:
+def _rounded(values: np.ndarray, steps: int | np.ndarray, rounding: Any) -> np.ndarray:
     """To one of so many `steps` between each power of two and the next."""
     step = 2 ** np.floor(np.log2(values)) / steps
     return step * rounding(values / step)
@@ -170,12 +182,12 @@ def _multiples(counts: np.ndarray, rounding: Any) -> np.ndarray:
     return np.array([_MULTIPLE * max(2, rounding(count / _MULTIPLE)) for count in counts])
 
 
-def sampling(length: int, places: np.ndarray, width: float = 1) -> np.ndarray:
+def sampling(length: int, places: np.ndarray, width: float | np.ndarray = 1) -> np.ndarray:
     """A matrix that averages `length` voxels over boxes at `places`, with zeros beyond them.
 
     A box is never narrower than a voxel, which makes enlarging linear.
     """
-    half, edges = max(width, 1) / 2, np.arange(length)
+    half, edges = np.maximum(width, 1).reshape(-1, 1) / 2, np.arange(length)
     overlap = np.minimum(places[:, None] + half, edges + 1) - np.maximum(
         places[:, None] - half, edges
     )

@@ -10,6 +10,7 @@ FAMILY_TITLES = {
     "whole": "the whole-volume network",
     "local": "the local network",
     "slices": "pretrained slice features",
+    "focal": "the focal head on slice features",
 }
 
 

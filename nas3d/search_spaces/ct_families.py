@@ -1,4 +1,4 @@
-"""The default CT space: three families of networks, each with its voxel size and window.
+"""The default CT space: families of networks, each with its voxel size and window.
 
 All take the same input, a scan on fine voxels in a wide window, and make their own view of it.
 """
@@ -14,11 +14,13 @@ from torch import Tensor, nn
 
 from nas3d.search_spaces.compact_ct import CompactCt
 from nas3d.search_spaces.ct_ops import Evidence, Mirrored, averaged
+from nas3d.search_spaces.focal_ct import FocalHead, cells_of
 from nas3d.search_spaces.local_ct import LocalCt
 from nas3d.search_spaces.slice_ct import SliceHead, encode, untrained_encoder, weighted
 from nas3d.space import Choice, Derived, OneOf
 
 WINDOWS_HU = {"lung": (-1000, 400), "tissue": (-160, 240), "brain": (0, 80)}
+ON_SLICES = ("slices", "focal")  # the families that read the frozen encoder's features
 _LOCAL_VOXELS = {"coarse": 100_000, "medium": 480_000, "fine": 2**21}
 _THICK = 1.8  # a slice's step, in pixels
 
@@ -57,7 +59,7 @@ class CtFamilies(nn.Module):
     """The input has voxels of `spacing`, and its 0 to 1 stand for `window_hu` if it is in HU.
 
     The whole-volume family sees about `voxels`, and is averaged with its mirror image if
-    `mirrored`. `weights` is a file with those of the slice encoder.
+    `mirrored`. `weights` is a file with those of the slice encoder. `focal` adds that family.
     """
 
     def __init__(
@@ -70,6 +72,7 @@ class CtFamilies(nn.Module):
         healthy: bool = True,
         mirrored: bool = True,
         weights: str = "",
+        focal: bool = False,
     ) -> None:
         super().__init__()
         windows = {"wide": (0.0, 1.0)}
@@ -86,10 +89,12 @@ class CtFamilies(nn.Module):
             "local": LocalCt(classes, Derived(thick.get, voxel), healthy),
             "slices": SliceHead(classes, size),
         }
+        if focal:
+            bodies["focal"] = FocalHead(classes, healthy)
         # Each body holds its own, so that only the chosen one's voxel size is a choice in effect.
-        pooled = whole, Derived(local.get, voxel), [1, 1, 1]
-        for body, factors in zip(bodies.values(), pooled, strict=True):
-            body.factors = factors
+        pooled = {"whole": whole, "local": Derived(local.get, voxel)}
+        for name, body in bodies.items():
+            body.factors = pooled.get(name, [1, 1, 1])
         self.body: Any = OneOf("family", bodies)
         self.family: Any = self.body.choice
         self.window: Any = Derived(windows.get, Choice("window", windows))
@@ -106,18 +111,20 @@ class CtFamilies(nn.Module):
         return averaged(volume, pooled_size(volume.shape[2:], self.body.factors))
 
     def read(self, view: Tensor) -> Evidence:
-        """Of a family that is not `slices`."""
+        """Of a family that is not `ON_SLICES`."""
         mirrors = self.mirrored and self.family == "whole"
         return (Mirrored(self.body) if mirrors else self.body)(view)
 
     def forward(self, volume: Tensor, shared: Shared | None = None) -> Evidence:
-        """The family `slices` takes one scan at a time."""
+        """The families `ON_SLICES` take one scan at a time."""
         shared, key = shared or Shared(), self.view_key
         view = shared.once(key, partial(self.view, volume))
-        if self.family != "slices":
+        if self.family not in ON_SLICES:
             return self.read(view)
         encoder = shared.encoder or untrained_encoder()
         features = shared.once((key, "features"), partial(encode, encoder, view, self.size))
+        if self.family == "focal":
+            return self.body(shared.once((key, "cells"), partial(cells_of, features[0])))
         return self.body(
             {b: shared.once((key, b), partial(weighted, features, b)) for b in self.body.blocks}
         )

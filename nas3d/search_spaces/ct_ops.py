@@ -31,6 +31,11 @@ def averaged(volume: Tensor, counts: Sequence[int]) -> Tensor:
     return F.avg_pool3d(volume, boxes) if max(boxes) > 1 else volume
 
 
+def with_healthy(evidence: Tensor, healthy: bool) -> Tensor:
+    """If the first class is `healthy`, it gets no evidence, and is left when no other has any."""
+    return F.pad(evidence, [0, 0] * (evidence.ndim - 2) + [1, 0]) if healthy else evidence
+
+
 class MeanHead(nn.Module):
     """Average pooling and a linear layer, in the order that gives CAM (Zhou et al., 2016)."""
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nas3d.search_spaces.ct_ops import Evidence
+from nas3d.search_spaces.ct_ops import Evidence, with_healthy
 from nas3d.space import Choice, Conv, Derived, Repeat, Value, Width
 
 STRONGEST = 8  # cells, which alone make a scan's logits
@@ -49,14 +49,11 @@ class LocalCt(nn.Module):
     def pool(self, cells: Tensor) -> Tensor:
         """Logits, from (B, C, cells): the soft maximum of the strongest."""
         strongest = cells.topk(min(STRONGEST, int(cells.shape[2])), 2).values
-        return self._with_healthy((strongest * strongest.softmax(2)).sum(2))
-
-    def _with_healthy(self, evidence: Tensor) -> Tensor:
-        return F.pad(evidence, [0, 0] * (evidence.ndim - 2) + [1, 0]) if self.healthy else evidence
+        return with_healthy((strongest * strongest.softmax(2)).sum(2), self.healthy)
 
     def forward(self, volume: Tensor) -> Evidence:
         cells = self.cells(self.padded(volume))
-        return Evidence(self.pool(cells.flatten(2)), self._with_healthy(cells))
+        return Evidence(self.pool(cells.flatten(2)), with_healthy(cells, self.healthy))
 
 
 def _layer(inputs: Width, outputs: Width, kernel: Any, stride: Any = 1) -> nn.Module:

@@ -19,7 +19,7 @@ from nas3d.space import Choice, Derived
 ENCODER = "resnet18.a1_in1k"
 Block = tuple[int, str]  # a stage of the encoder, and how its cells are pooled
 Weighted = Mapping[Block, tuple[Tensor, Tensor]]
-_CHANNELS = {3: 256, 4: 512}
+_CHANNELS = {2: 128, 3: 256, 4: 512}
 _POOLINGS = {"mean": ("mean",), "peak": ("peak",), "all": ("mean", "slice_peak", "peak")}
 _STRIDE = 32
 _MOST_SLICES, _MOST_PX = 40, 256
@@ -48,24 +48,32 @@ def slice_counts(size: Sequence[int]) -> list[int]:
     return [-(-size[0] // thickness)]
 
 
-def encode(encoder: nn.Module, volume: Tensor, size: Sequence[int]) -> list[list[Tensor]]:
-    """For each axis, each stage's (slabs, C, h, w) features of a (1, 1, D, H, W) `volume`."""
-    pixels = [_CUBE_PX] * 2
+def pictures_of(volume: Tensor, size: Sequence[int]) -> list[Tensor]:
+    """For each axis, the (slabs, 1, H, W) that the encoder sees of a (1, 1, D, H, W) `volume`."""
+    pixels, pictures = [_CUBE_PX] * 2, []
     if not is_cube(size):
         zoom = min(1, _MOST_PX / max(size[1:]))
         pixels = [_STRIDE * max(1, round(side * zoom / _STRIDE)) for side in size[1:]]
-    mean, std = (volume.new_tensor(values).view(3, 1, 1) for values in (_MEAN, _STD))
-    kind, features = next(encoder.parameters()).dtype, []
     for axis, count in enumerate(slice_counts(size)):
         turned = volume.movedim(2 + axis, 2)
         slabs = averaged(turned, [count, *map(int, turned.shape[3:])])[0].transpose(0, 1)
-        pictures = (F.interpolate(slabs, pixels, mode="bilinear") - mean) / std
-        found = encoder(pictures.to(kind))
-        features.append([stage.float() for stage in found])
-    return features
+        pictures.append(F.interpolate(slabs, pixels, mode="bilinear"))
+    return pictures
 
 
-def blocks_of(stages: int = len(_CHANNELS), pooling: str = "all") -> list[Block]:
+def encode_pictures(encoder: nn.Module, pictures: Tensor) -> list[Tensor]:
+    """Each stage's (slabs, C, h, w) features."""
+    mean, std = (pictures.new_tensor(values).view(3, 1, 1) for values in (_MEAN, _STD))
+    found = encoder(((pictures - mean) / std).to(next(encoder.parameters()).dtype))
+    return [stage.float() for stage in found]
+
+
+def encode(encoder: nn.Module, volume: Tensor, size: Sequence[int]) -> list[list[Tensor]]:
+    """For each axis, each stage's features."""
+    return [encode_pictures(encoder, pictures) for pictures in pictures_of(volume, size)]
+
+
+def blocks_of(stages: int = 2, pooling: str = "all") -> list[Block]:
     return list(itertools.product(list(_CHANNELS)[-stages:], _POOLINGS[pooling]))
 
 

@@ -14,7 +14,7 @@ from nas3d.ct.scans.nifti import write_nifti
 from nas3d.ct.scans.phantoms import phantom
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(params=[1, 2])
 def stored(request, tmp_path):
     return shutil.copytree(ROOT / f"tests/stored/{request.param}", tmp_path / "stored")
 
@@ -51,7 +51,7 @@ def test_a_profile_serves_the_shipped_supernet(stored):
     assert manifest["latency"]["size"] == [32, 64] and not manifest["latency"]["measured"]
 
 
-@pytest.mark.parametrize("stored", range(2, FORMAT_VERSION + 1), indirect=True)
+@pytest.mark.parametrize("stored", [2], indirect=True)
 def test_a_run_of_families_gives_its_ensemble_again(stored):
     run, chest = stored / "families_run", phantom(np.random.default_rng(9), True, small=True)[0]
     write_nifti(scan := stored / "scan.nii", chest.voxels, chest)
@@ -62,7 +62,15 @@ def test_a_run_of_families_gives_its_ensemble_again(stored):
     assert "the local network" in (stored / "page.html").read_text()
 
 
-# Format 2 stores these as format 1 did.
+# Format 3 differs from 2 only for thick slices.
+@pytest.mark.parametrize("stored", range(3, FORMAT_VERSION + 1), indirect=True)
+def test_a_bundle_for_thick_slices_sees_a_scan_as_it_did(stored):
+    assert nas3d.profile(stored / "bundle", backend="cpu")["latency"]["measured"]
+    found = nas3d.load(stored / "bundle")(stored / "scan.nii.gz")
+    assert found.volume == pytest.approx(np.load(stored / "volume.npy"), abs=1e-3)
+
+
+# Later formats store these as format 1 did.
 first_format = pytest.mark.parametrize("stored", [1], indirect=True)
 
 

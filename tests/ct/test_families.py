@@ -222,8 +222,8 @@ def test_marks_decide_which_cells_a_local_network_learns_from(sheet, tmp_path):
     local = family_task(trained.task, trained.space.largest() | {"family": "local"}, trained.config)
     centres = np.array([[1, 5, 5], [7, 5, 5]])
     for scan, label in enumerate(local.scans.labels):
-        marked = label and scan in local.scans.training
-        outside = np.broadcast_to(local._outside_marks(scan, centres), 2)
+        marked = label and local.scans.splits[scan] != "test"
+        outside = np.broadcast_to(local.outside_marks(scan, centres, np.full(3, 2)), 2)
         assert (outside > 0).tolist() == [bool(marked), False]
     shutil.copy(sheet, marks)
     with pytest.raises(Nas3dError, match="other data"):

@@ -198,7 +198,7 @@ def test_a_latency_budget_end_to_end(tmp_path, monkeypatch):
     )
     assert 30e6 < manifest["macs"] <= 60e6
     stored = json.loads((tmp_path / "manifest.json").read_text())
-    assert stored["format_version"] == 2
+    assert stored["format_version"] == 3
     assert set(stored["checksums"]) == {
         "model.onnx",
         "weights.safetensors",

@@ -18,6 +18,7 @@ from nas3d.ct.heads import Head
 from nas3d.ct.model import CtModel
 from nas3d.errors import Nas3dError
 from nas3d.search_spaces import SHIPPED, load_space
+from nas3d.search_spaces.ct_families import ON_SLICES
 from nas3d.search_spaces.ct_ops import Mirrored, merge_mirrored
 
 
@@ -37,7 +38,7 @@ def rebuild(model: CtModel, head: Head, space_reference: str | None) -> nn.Modul
 
 def _leading(manifest: Mapping[str, Any], weights: Mapping[str, Tensor], finding: int) -> nn.Module:
     arch = manifest.get("findings", [manifest])[finding]["members"][0]
-    if arch["family"] == "slices":
+    if arch["family"] in ON_SLICES:
         raise Nas3dError(
             "this model's layers see single slices, so it has no Grad-CAM: omit --layer"
         )

@@ -19,6 +19,7 @@ import numpy as np
 from nas3d.artifacts.files import read_json, write_json
 from nas3d.artifacts.run import Plan
 from nas3d.ct.families.family import Family, Whole
+from nas3d.ct.families.focal import Focal
 from nas3d.ct.families.local import Local
 from nas3d.ct.families.members import MEMBER, Candidate, Member, calibrated, ranked, view_of
 from nas3d.ct.families.slices import Slices
@@ -29,14 +30,20 @@ from nas3d.train.config import Config, pinned_choices
 from nas3d.train.device import pick_device, pick_precision
 from nas3d.train.gumbel import Table, likely_archs
 
-FAMILIES: dict[str, type[Family]] = {"slices": Slices, "local": Local, "whole": Whole}
+FAMILIES: dict[str, type[Family]] = {
+    "local": Local,
+    "whole": Whole,
+    "slices": Slices,
+    "focal": Focal,
+}
 PLAN = "plan.json"
 _TRIAL_STEPS = 0.3  # of `steps`, where a run has those instead of minutes
 _TRIALS_SHARE = 0.6  # of the time
 _STRETCH = 2  # of a trial's share, to reach its fewest steps
 _GUMBEL_SHARE = 0.1  # of the time that is left after the trials
-_ENCODER_SHARE = 0.4  # of the whole run's time that is left, as all folds and findings share it
-_GUESSING, _SOLVED = 0.95, 0.1  # of a guess's log loss
+# Of the whole run's time that is left, as all folds and findings share the encoder's features.
+_ENCODER_SHARE, _HASTY_ENCODER_SHARE = 0.5, 0.2
+_GUESSING, _WELL_LEARNT, _SOLVED = 0.95, 0.5, 0.1  # of a guess's log loss
 _MOST_NETWORKS = 16  # that are trained in full
 log = logging.getLogger("nas3d")
 
@@ -139,9 +146,12 @@ class Contest:
         for split in ("train", "val"):
             if len(set(data.labels[data.within(split)])) < len(data.cohort.classes):
                 reason = "its training or validation patients lack a class"
-                self.skipped = dict.fromkeys(("whole", "local"), reason) | self.skipped
-        wanted = [name for name in FAMILIES if self._pinned.get("family", name) == name]
-        return [name for name in wanted if name not in self.skipped]
+                trained = (str(name) for name in self.space.choices["family"] if name != "slices")
+                self.skipped = dict.fromkeys(trained, reason) | self.skipped
+        wanted = (
+            [self._pinned["family"]] if "family" in self._pinned else self.space.choices["family"]
+        )
+        return [name for name in FAMILIES if name in wanted and name not in self.skipped]
 
     def _first_arch(self, family: str) -> Arch:
         middle = {name: options[len(options) // 2] for name, options in self.space.choices.items()}
@@ -150,12 +160,13 @@ class Contest:
     def _trial_archs(self) -> Iterator[Arch]:
         """Each family once. Then the best one's other views; or anyone's, if none has learnt."""
         yield from map(self._first_arch, self._open_families())
-        if not self.members or len(self.members) >= len(FAMILIES) + self.config.candidates - 1:
+        most = len(self.space.choices["family"]) + self.config.candidates - 1
+        if not self.members or len(self.members) >= most:
             return
         best = self._ranked()[0]
-        if best.judged.loss < _SOLVED * math.log(len(self.task.cohort.classes)):
+        if self._beats(best, _SOLVED):
             return
-        for candidate in self._hopeful() if self._none_has_learnt(best) else [best]:
+        for candidate in [best] if self._beats(best, _GUESSING) else self._hopeful():
             changes: list[dict[str, Option]] = [{"window": name} for name in self.windows]
             if candidate.family == "local":
                 changes = [{"local.voxel": "fine"}, *changes, {"local.voxel": "coarse"}]
@@ -169,13 +180,14 @@ class Contest:
                 if self._family(arch).cache not in seen and self._has_time_for_trials():
                     yield arch
 
-    def _none_has_learnt(self, best: Candidate) -> bool:
-        return best.judged.loss >= _GUESSING * math.log(len(self.task.cohort.classes))
+    def _beats(self, candidate: Candidate, share: float) -> bool:
+        """Whether its log loss is under that `share` of a guess's."""
+        return candidate.judged.loss < share * math.log(len(self.task.cohort.classes))
 
     def _hopeful(self) -> list[Candidate]:
         """Best first; but if none has learnt, a local network, as it is the slowest to start."""
         candidates = self._ranked()
-        lost = self._none_has_learnt(candidates[0])
+        lost = not self._beats(candidates[0], _GUESSING)
         return sorted(candidates, key=lambda candidate: lost and candidate.family != "local")
 
     def _has_time_for_trials(self) -> bool:
@@ -200,17 +212,17 @@ class Contest:
         if self.config.minutes is None:
             return Planned(arch, most and math.ceil(_TRIAL_STEPS * self.plan["steps"]), "trial")
         first = all(member.family != name for member in self.members)
-        if not most:
-            spare = _ENCODER_SHARE * (self.run_deadline - time.monotonic())
-            enough = (setup := family.setup_seconds()) <= spare / (1 if first else 2)
-            steps = 0
-            if enough:  # all that follow pay their share
-                share = (self.deadline - time.monotonic()) / (self.run_deadline - time.monotonic())
-                self.deadline += setup * (1 - share)
-        else:
+        steps, setup = 0, family.setup_seconds()
+        run_left = self.run_deadline - time.monotonic()
+        learnt = self.members and self._beats(self._ranked()[0], _WELL_LEARNT)
+        share = _ENCODER_SHARE if first and not learnt else _HASTY_ENCODER_SHARE
+        enough = not setup or setup <= share * run_left
+        if enough and most:
             seconds = min(family.trial_share * self._seconds, self._left)
             steps = max(least, min(most, int(seconds / self._step(arch))))
             enough = steps * self._step(arch) <= min(_STRETCH * seconds, self._left)
+        if enough and setup:  # all that follow pay their share
+            self.deadline += setup * (1 - self._left / run_left)
         if not enough and first:
             self.skipped[name] = "the minutes are too few for it"
         return Planned(arch, steps, "trial") if enough else None
@@ -248,6 +260,8 @@ class Contest:
 
     def _searched(self, family: Family, steps: int) -> list[dict[str, Option]]:
         """The likeliest architecture by a Gumbel-softmax search, and draws. It runs only once."""
+        if not family.has_layers:
+            return [self.space.smallest() | dict(family.view)]
         config = replace(family.configured(self.config), phases=())
         phases = replace(
             family.phases(self.folder, config, self.plan | {"steps": steps}), config=config

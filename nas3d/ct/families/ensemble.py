@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from nas3d.artifacts.run import NETWORK
 from nas3d.artifacts.tensors import load_tensors
+from nas3d.ct.families.encoded import stored_encoder
 from nas3d.ct.families.members import Votes, view_of
-from nas3d.ct.families.slices import stored_encoder
-from nas3d.search_spaces.ct_families import Shared
+from nas3d.search_spaces.ct_families import ON_SLICES, Shared
 from nas3d.space import Space
 
 
@@ -49,7 +49,7 @@ class Ensemble(nn.Module):
     def __init__(self, run: Path, space: Space, findings: Sequence[Votes]) -> None:
         super().__init__()
         self.findings: Any = nn.ModuleList(Jury(run, space, votes) for votes in findings)
-        on_slices = any(member.family == "slices" for votes in findings for member, _ in votes)
+        on_slices = any(member.family in ON_SLICES for votes in findings for member, _ in votes)
         self.encoder = stored_encoder(run) if on_slices else None
         self.eval()
 

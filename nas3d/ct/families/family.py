@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -19,8 +20,10 @@ from nas3d.artifacts.run import COHORT, NETWORK, Plan
 from nas3d.artifacts.tensors import load_tensors
 from nas3d.ct.cohort.store import INDEX, read_cohort
 from nas3d.ct.data import CtData, cohort_of_fold
+from nas3d.ct.lesions import stored_marks
+from nas3d.ct.preprocessing import Survey
 from nas3d.ct.task import CtTask
-from nas3d.search_spaces.ct_families import pooled_size
+from nas3d.search_spaces.ct_families import ON_SLICES, pooled_size
 from nas3d.search_spaces.ct_ops import Evidence
 from nas3d.space import Arch, Space
 from nas3d.train.candidates import Phases
@@ -43,14 +46,16 @@ def space_arguments(run: Path, fold: int, finding: int, mirrored: bool) -> Mappi
     if steps.stretch_slices:
         spacing[0] = _SLICE_PACK * steps.field[2] / steps.size[0]
     in_hu = steps.kind.startswith("HU") and not cohort.given_window
+    sizes = read_json(run / SIZES, {"whole_voxels": float}, sealed=True)
     return {
         "classes": len(cohort.classes),
         "size": steps.size,
         "spacing": spacing,
         "window_hu": cohort.preprocessing.window if in_hu else None,
-        "voxels": read_json(run / SIZES, {"whole_voxels": float}, sealed=True)["whole_voxels"],
+        "voxels": sizes["whole_voxels"],
         "healthy": cohort.has_healthy_class,
         "mirrored": mirrored,
+        "focal": sizes.get("focal", False),  # format 2 has no such family
     }
 
 
@@ -65,6 +70,8 @@ class Family(CtTask):
     """The fewest that tell anything, and as many as a trial needs."""
     trial_share: ClassVar[float]
     """Of a contest's time, at most."""
+    has_layers: ClassVar[bool] = True
+    """For a Gumbel-softmax search to choose among."""
     strategy: ClassVar[type[Strategy]] = Strategy
 
     def space_arguments(self) -> Mapping[str, object]:
@@ -87,7 +94,7 @@ class Family(CtTask):
     def cache(self) -> Path:
         """Folds and findings that see the same share it."""
         steps = read_cohort(self.source).preprocessing
-        key = ascii((steps, self.viewer.view_key, self.view["family"] == "slices"))
+        key = ascii((steps, self.viewer.view_key, self.view["family"] in ON_SLICES))
         return self.run_folder / CACHE / hashlib.sha256(key.encode()).hexdigest()[:12]
 
     def views(self, title: str) -> Iterator[torch.Tensor]:
@@ -117,6 +124,31 @@ class Family(CtTask):
         with torch.no_grad():
             volume = batch["volume"].to(next(network.parameters()).device)
             return network.read(volume.contiguous(memory_format=torch.channels_last_3d))
+
+    @cached_property
+    def _boxes(self) -> dict[int, np.ndarray]:
+        """Each marked scan's (marks, centre or half side, 3), in the view's voxels."""
+        cohort, boxes = read_cohort(self.source), {}
+        steps, factors = cohort.preprocessing, np.array(self.viewer.body.factors)
+        padding = (np.negative(steps.size) % factors) // 2
+        for scan, marks in stored_marks(self.run_folder / COHORT).items():
+            shown = [(m.centre, m.half) for m in marks if m.shows(self.cohort.positive)]
+            diseased = self.scans.labels[scan] or not self.cohort.has_healthy_class
+            if shown and diseased and scan not in self.scans.within("test"):
+                corner, sides = steps.box(Survey(**cohort.scans[scan]["survey"]))
+                centres, halves = np.array(shown).swapaxes(0, 1)
+                centres = ((centres + 0.5 - corner) / sides * steps.size + padding) / factors - 0.5
+                boxes[scan] = np.stack([centres, halves / sides * steps.size / factors], 1)
+        return boxes
+
+    def outside_marks(
+        self, scan: int, centres: np.ndarray, margin: np.ndarray
+    ) -> np.ndarray | float:
+        """How far beyond `margin` each cell is from the scan's marked lesions, if it has any."""
+        if scan not in self._boxes:
+            return 0.0
+        gaps = (np.abs(centres - middle) - half - margin for middle, half in self._boxes[scan])
+        return functools.reduce(np.minimum, (gap.max(1).clip(0) for gap in gaps))
 
     # A contest's side
 

@@ -18,12 +18,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nas3d.artifacts.run import COHORT, Plan
-from nas3d.ct.cohort.store import read_cohort
+from nas3d.artifacts.run import Plan
 from nas3d.ct.families.family import Family
 from nas3d.ct.families.patches import Patches, turned, with_anomalies
-from nas3d.ct.lesions import stored_marks
-from nas3d.ct.preprocessing import Survey
 from nas3d.search_spaces.ct_ops import Evidence
 from nas3d.search_spaces.local_ct import STRONGEST
 from nas3d.space import Arch, Space
@@ -146,7 +143,7 @@ class Local(Family):
             maps = body.cells(body.padded(shifted)).amax(1).float().cpu().numpy()
             centres = np.indices(maps.shape[1:]).reshape(3, -1).T * body.strides + start
             for scan, volume, cells in zip(group.tolist(), volumes, maps, strict=True):
-                weakness = 1e3 * self._outside_marks(scan, centres) - cells.ravel()
+                weakness = 1e3 * self.outside_marks(scan, centres, self._jitter) - cells.ravel()
                 best = np.resize(np.argsort(weakness)[:STRONGEST], STRONGEST)
                 bags.append(Patches(volume, body.reach + self._jitter).at(centres[best]))
         labels = torch.from_numpy(data.labels[scans])
@@ -158,31 +155,6 @@ class Local(Family):
         drawn, reach = rng.choice(len(labels), _BAGS, p=odds / odds.sum()), self.viewer.body.reach
         bags = turned(rng, mined["bags"][drawn].float(), reach, self._jitter, self.mirrored)
         return bags, mined["labels"][drawn]
-
-    @cached_property
-    def _boxes(self) -> dict[int, np.ndarray]:
-        """Each marked training scan's (marks, centre or half side, 3), in the view's voxels."""
-        cohort, boxes = read_cohort(self.source), {}
-        steps, factors = cohort.preprocessing, np.array(self.viewer.body.factors)
-        padding = (np.negative(steps.size) % factors) // 2
-        for scan, marks in stored_marks(self.run_folder / COHORT).items():
-            shown = [(m.centre, m.half) for m in marks if m.shows(self.cohort.positive)]
-            diseased = self.scans.labels[scan] or not self.cohort.has_healthy_class
-            if shown and diseased and scan in self.scans.training:
-                corner, sides = steps.box(Survey(**cohort.scans[scan]["survey"]))
-                centres, halves = np.array(shown).swapaxes(0, 1)
-                centres = ((centres + 0.5 - corner) / sides * steps.size + padding) / factors - 0.5
-                boxes[scan] = np.stack([centres, halves / sides * steps.size / factors], 1)
-        return boxes
-
-    def _outside_marks(self, scan: int, centres: np.ndarray) -> np.ndarray | float:
-        """How far each cell is from the scan's marked lesions, if it has any."""
-        if scan not in self._boxes:
-            return 0.0
-        gaps = (
-            np.abs(centres - middle) - half - self._jitter for middle, half in self._boxes[scan]
-        )
-        return functools.reduce(np.minimum, (gap.max(1).clip(0) for gap in gaps))
 
     def step_seconds(self, config: Config, plan: Plan, arch: Arch) -> float:
         """Half of the steps also learn from bags, and pay for mining them."""

@@ -22,10 +22,10 @@ from nas3d.backends.registry import CPU, local_target
 from nas3d.ct.cohort.build import summary
 from nas3d.ct.cohort.store import Row, read_cohort
 from nas3d.ct.families.contest import Contest, family_task
+from nas3d.ct.families.encoded import ENCODER_FILE
 from nas3d.ct.families.ensemble import Ensemble
 from nas3d.ct.families.family import CACHE, SIZES, space_arguments
 from nas3d.ct.families.members import Votes, held_out
-from nas3d.ct.families.slices import ENCODER_FILE
 from nas3d.ct.families.verdict import (
     VERDICT,
     Verdict,
@@ -40,8 +40,9 @@ from nas3d.ct.task import USUAL_MINUTES, CtTask, mean_metrics
 from nas3d.errors import Nas3dError
 from nas3d.extraction.devices import ThisMachine
 from nas3d.extraction.subnets import Subnets
+from nas3d.search_spaces.ct_families import ON_SLICES
 from nas3d.search_spaces.pretrained_features import download_weights
-from nas3d.search_spaces.slice_ct import ENCODER, slice_encoder
+from nas3d.search_spaces.slice_ct import ENCODER, is_cube, slice_encoder
 from nas3d.space import Arch
 from nas3d.train.config import Config, fresh_space, pinned_choices
 from nas3d.train.recipe import Recipe
@@ -59,7 +60,8 @@ class FamiliesTask(CtTask, Recipe):
         contests = fold_count(cohort, self.options) * len(cohort.targets())
         voxels = affordable_voxels((minutes or USUAL_MINUTES) / contests, device.type == "cuda")
         voxels = math.prod(self.options.volume) if self.options.volume else voxels
-        write_json(run / SIZES, {"whole_voxels": float(voxels)}, sealed=True)
+        sizes = {"whole_voxels": float(voxels), "focal": not is_cube(cohort.preprocessing.size)}
+        write_json(run / SIZES, sizes, sealed=True)
 
     def space_arguments(self) -> Mapping[str, object]:
         return space_arguments(self.run_folder, self.test_fold, self.finding, self.mirrored)
@@ -115,20 +117,22 @@ class FamiliesTask(CtTask, Recipe):
         )
 
     def _without_encoder(self, config: Config) -> dict[str, str]:
-        """Keep the slice encoder in the run; or return why its family cannot be tried."""
-        family = pinned_choices(config, fresh_space(config, self)).get("family", "")
-        if (self.run_folder / ENCODER_FILE).exists() or family not in ("", "slices"):
+        """Keep the slice encoder in the run; or return why its families cannot be tried."""
+        space = fresh_space(config, self)
+        family = pinned_choices(config, space).get("family", "")
+        needy = [name for name in ON_SLICES if name in space.choices["family"]]
+        if (self.run_folder / ENCODER_FILE).exists() or family not in ("", *needy):
             return {}
         weights = config.space_options.get("weights")
         if self.cohort.synthetic and not (weights or family):
-            return {"slices": "phantoms are not worth a download"}
+            return dict.fromkeys(needy, "phantoms are not worth a download")
         try:
             encoder = slice_encoder(weights or download_weights(ENCODER))
         except Nas3dError as error:
             if weights or family:
                 raise
             log.warning("the search goes on without pretrained slice features, as %s", error)
-            return {"slices": "its pretrained weights could not be fetched"}
+            return dict.fromkeys(needy, "its pretrained weights could not be fetched")
         save_tensors(self.run_folder / ENCODER_FILE, encoder.state_dict())
         return {}
 
@@ -147,7 +151,7 @@ class FamiliesTask(CtTask, Recipe):
         return [read_verdict(task.contest_folder) for task in self.folds()]
 
     def votes(self) -> Votes:
-        """Those of all folds. The view that leads in most of them comes first."""
+        """Those of all folds. The view that makes the maps comes first."""
         return votes_of(self.run_folder, self.verdicts())
 
     def _result(self, config: Config) -> dict[str, object]:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from nas3d.train.config import Config
 
 VERDICT = "contest.json"
+_MAPPING_WEIGHT = 0.2
 
 
 class CandidateRow(TypedDict):
@@ -90,10 +91,16 @@ def read_verdict(folder: Path) -> Verdict:
 
 
 def votes_of(run: Path, verdicts: Sequence[Verdict]) -> Votes:
-    """The folds' ensembles as one. The view that leads in most of them comes first."""
+    """The folds' ensembles as one. The view that makes the maps comes first.
+
+    That is the one that leads in most folds, unless focal heads have a fair part in the result.
+    """
     each = [[(_member(run, name), w) for name, w in v["votes"].items()] for v in verdicts]
     leads = Counter(view_of(votes[0][0].arch) for votes in each)
     votes = [(member, weight / len(each)) for own in each for member, weight in own]
+    focal = [(member, weight) for member, weight in votes if member.family == "focal"]
+    if sum(weight for _, weight in focal) >= _MAPPING_WEIGHT:
+        leads = Counter(view_of(member.arch) for member, _ in focal)
     lead = leads.most_common(1)[0][0]
     return sorted(votes, key=lambda vote: (view_of(vote[0].arch) != lead, -vote[1]))
 

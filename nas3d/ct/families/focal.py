@@ -1,0 +1,207 @@
+"""Trains the focal family as the local one is: on synthetic anomalies, then on strongest cells.
+
+Its heads train side by side, and each holds out a fifth of the patients.
+"""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from nas3d.amounts import spread
+from nas3d.artifacts.progress import progress
+from nas3d.artifacts.run import NETWORK, Plan
+from nas3d.artifacts.tensors import load_tensors, save_tensors
+from nas3d.ct.families.blots import with_blots
+from nas3d.ct.families.encoded import Encoded
+from nas3d.search_spaces.focal_ct import CELL_PX, CHANNELS, HEADS, STRONGEST, FocalHead, cells_of
+from nas3d.search_spaces.slice_ct import encode_pictures, pictures_of
+from nas3d.space import Arch
+from nas3d.train.config import Config
+
+_BLOTTED_SCANS, _BLOTTED_SLICES = 48, 12
+_ANOMALOUS_SHARE = 0.25  # of a cell's pixels
+_BATCH = (384, 80)  # plain and anomalous cells
+_WARM_UP_RATE, _BAG_RATE, _BIAS_RATE = 3e-3, 3e-4, 0.05
+_DECAY = 0.1
+_CELL_DROPOUT, _BAG_DROPOUT = 0.1, 0.3
+_ROUNDS, _ROUND_SCANS, _BAGS = 5, 128, 24
+_WARM_UP_STEPS = 50  # for each step of a round
+_MOST_ROUND_STEPS = 25  # more would learn the patients by heart
+_REHEARSED_STEPS = 20
+
+
+class Examples(NamedTuple):
+    """Cells or bags of cells, and the inner fold of the scan that each is from."""
+
+    features: Tensor
+    labels: Tensor
+    folds: Tensor
+
+
+@dataclass(frozen=True)
+class Focal(Encoded):
+    trial_steps = (300, 1500)
+    trial_share = 0.25
+    has_layers = False
+
+    def most_steps(self) -> float:
+        return 3000
+
+    def step_seconds(self, config: Config, plan: Plan, arch: Arch) -> float:
+        """The rounds take about as long as the warm-up."""
+        head, count = FocalHead(2, True).to(self.device), sum(_BATCH)
+        parts = torch.rand(count, CHANNELS), torch.arange(count) % 2, torch.zeros(count)
+        cells = Examples(*(part.to(self.device) for part in parts))
+        for _ in range(2):  # the first sets up kernels
+            start = time.monotonic()
+            _warm_up(head, _AnomalyLoss(cells, np.random.default_rng(0)), _REHEARSED_STEPS)
+        return 2 * (time.monotonic() - start) / _REHEARSED_STEPS
+
+    def fit(
+        self, folder: Path, config: Config, plan: Plan, arch: Arch
+    ) -> tuple[Arch, np.ndarray, np.ndarray]:
+        network: Any = self.space.extract(arch, [], self.apply).to(self.device)
+        head, rng, (scans, folds) = (
+            network.body,
+            np.random.default_rng(self.seed),
+            self.inner_folds(),
+        )
+        cells = self._anomalies(scans, folds)
+        _initialise(head, cells.features, rng)
+        anomaly_loss = _AnomalyLoss(cells, rng)
+        _warm_up(head, anomaly_loss, plan["steps"])
+        steps = min(_MOST_ROUND_STEPS, -(-plan["steps"] // _WARM_UP_STEPS))
+        groups = [{"params": [head.bias], "lr": _BIAS_RATE, "weight_decay": 0}]
+        groups.append({"params": [head.weight, *head.hidden.parameters()]})
+        optimizer = torch.optim.AdamW(groups, _BAG_RATE, weight_decay=_DECAY, fused=True)
+        # Scans' logits lie elsewhere than cells', and the bias follows the scans.
+        cell_bias = head.bias.detach().clone()
+        for _ in progress(folder.name, _ROUNDS, items=range(min(_ROUNDS, plan["steps"]))):
+            bags = self._mine(head, scans, folds, rng)
+            for _ in range(steps):
+                optimizer.zero_grad()
+                (_bag_loss(head, bags, rng) + anomaly_loss(head, cell_bias - head.bias)).backward()
+                optimizer.step()
+        save_tensors(folder / NETWORK, network.state_dict())
+        held = [self._each_head(head, scan)[fold] for scan, fold in zip(scans, folds, strict=True)]
+        return arch, scans, np.array(held)
+
+    def logits(self, network: Any, split: str) -> tuple[np.ndarray, np.ndarray]:
+        scans = self.scans.within(split)
+        logits = [self._each_head(network.body, scan).mean(0) for scan in scans]
+        return scans, np.reshape(logits, (len(scans), len(self.cohort.classes)))
+
+    @torch.no_grad()
+    def _each_head(self, head: FocalHead, scan: int) -> np.ndarray:
+        scores = head.scores(head.standardised(self.cells(scan).flatten(0, 2)))
+        return head.pool(scores).cpu().double().numpy()
+
+    def _anomalies(self, scans: np.ndarray, folds: np.ndarray) -> Examples:
+        """Cells of blotted slices, from healthy scans if there are any."""
+        healthy = self.scans.labels[scans] == 0
+        usable = healthy if healthy.any() and self.cohort.has_healthy_class else healthy | True
+        parts = []
+        for index in spread(np.flatnonzero(usable).tolist(), _BLOTTED_SCANS):
+            cells, shares = self._blotted(scans[index])
+            clear = (shares == 0) | (shares > _ANOMALOUS_SHARE)
+            labels = (shares[clear] > 0).long()
+            parts.append((cells[clear], labels, torch.full_like(labels, folds[index])))
+        return Examples(*(torch.cat(own).to(self.device) for own in zip(*parts, strict=True)))
+
+    @torch.no_grad()
+    def _blotted(self, scan: int) -> tuple[Tensor, Tensor]:
+        """Cells of some of its slices, and the share of each that was changed."""
+        if not (path := self.cache / f"blotted-{scan}.safetensors").exists():
+            view = self.viewer.view(torch.from_numpy(self.scans.volume(scan))[None, None])
+            (pictures,), rng = pictures_of(view, self.viewer.size), np.random.default_rng(scan)
+            drawn = rng.permutation(pictures[:, 0].numpy())[:_BLOTTED_SLICES]
+            pairs = zip(*(with_blots(rng, picture) for picture in drawn), strict=True)
+            blotted, changed = (torch.from_numpy(np.stack(own))[:, None].float() for own in pairs)
+            cells = cells_of(encode_pictures(self.encoder, blotted.to(self.device)))
+            shares = F.avg_pool2d(changed, CELL_PX).flatten()
+            save_tensors(path, {"cells": cells.flatten(0, 2).half(), "shares": shares})
+        stored = load_tensors(path)
+        return stored["cells"], stored["shares"]
+
+    @torch.no_grad()
+    def _mine(
+        self, head: FocalHead, scans: np.ndarray, folds: np.ndarray, rng: np.random.Generator
+    ) -> Examples:
+        """Some scans' strongest cells, as (scans, HEADS, STRONGEST, CHANNELS)."""
+        labels, bags = self.scans.labels[scans], []
+        odds = 1 / np.bincount(labels)[labels]
+        drawn = rng.choice(len(scans), min(_ROUND_SCANS, len(scans)), False, odds / odds.sum())
+        for scan in scans[drawn].tolist():
+            cells = self.cells(scan)
+            steps = np.divide(self.viewer.size, cells.shape[:3])
+            centres = (np.indices(cells.shape[:3]).reshape(3, -1).T + 0.5) * steps - 0.5
+            outside = torch.tensor(self.outside_marks(scan, centres, steps / 2), device=self.device)
+            cells = head.standardised(cells.flatten(0, 2))
+            strength = head.scores(cells).amax(1) - 1e3 * outside
+            bags.append(cells[strength.topk(min(STRONGEST, len(cells))).indices])
+        marks = (torch.from_numpy(own[drawn]).to(self.device) for own in (labels, folds))
+        return Examples(torch.stack(bags), *marks)
+
+
+@torch.no_grad()
+def _initialise(head: FocalHead, cells: Tensor, rng: np.random.Generator) -> None:
+    deviation, centre = torch.std_mean(cells[:: 1 + len(cells) // 2**14].float(), 0)
+    head.centre, head.gain = centre, 1 / (deviation + 0.05 * deviation.mean() + 1e-6)
+    for weight in (head.hidden.weight, head.weight):
+        weight.copy_(torch.from_numpy(rng.uniform(-1, 1, weight.shape) / weight.shape[-1] ** 0.5))
+
+
+def _dropped(features: Tensor, share: float, rng: np.random.Generator) -> Tensor:
+    """The cells of one bag, or one batch, lose the same channels."""
+    kept = rng.random((*features.shape[:-2], 1, CHANNELS)) > share
+    return features * torch.from_numpy(kept / (1 - share)).to(features)
+
+
+def _over_heads(losses: Tensor, folds: Tensor) -> Tensor:
+    """Of (HEADS, examples) losses, leaving out the examples that each head holds out."""
+    return (losses * (folds != torch.arange(HEADS, device=folds.device)[:, None])).mean(1).sum()
+
+
+class _AnomalyLoss:
+    def __init__(self, cells: Examples, rng: np.random.Generator) -> None:
+        self._cells, self._rng = cells, rng
+        self._kinds = [np.flatnonzero(cells.labels.cpu() == label) for label in (0, 1)]
+
+    def __call__(self, head: FocalHead, shift: Tensor | float = 0) -> Tensor:
+        kinds = zip(self._kinds, _BATCH, strict=True)
+        drawn = np.concatenate([self._rng.choice(own, count) for own, count in kinds if len(own)])
+        features, labels, folds = (part[drawn] for part in self._cells)
+        scores = head.scores(_dropped(head.standardised(features), _CELL_DROPOUT, self._rng))
+        target = labels.float().expand_as(scores)
+        losses = F.binary_cross_entropy_with_logits(scores + shift, target, reduction="none")
+        return _over_heads(losses.mean(1), folds)
+
+
+def _warm_up(head: FocalHead, anomaly_loss: _AnomalyLoss, steps: int) -> None:
+    optimizer = torch.optim.AdamW(head.parameters(), weight_decay=_DECAY, fused=True)
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = _WARM_UP_RATE * (1 - step / steps)
+        optimizer.zero_grad()
+        anomaly_loss(head).backward()
+        optimizer.step()
+
+
+def _bag_loss(head: FocalHead, bags: Examples, rng: np.random.Generator) -> Tensor:
+    odds = 1 / torch.bincount(bags.labels)[bags.labels].cpu().double().numpy()
+    drawn = rng.choice(len(odds), _BAGS, p=odds / odds.sum())
+    features, labels, folds = (part[drawn] for part in bags)
+    features = _dropped(features, _BAG_DROPOUT, rng)
+    losses = []
+    for number in range(HEADS):
+        scores = head.scores(features[:, number].flatten(0, 1))[number]
+        logits = head.pool(scores.view(len(scores), _BAGS, -1).transpose(0, 1))
+        losses.append(F.cross_entropy(logits, labels, reduction="none"))
+    return _over_heads(torch.stack(losses), folds)
