@@ -7,6 +7,7 @@ with labels.csv and lesions.csv. RUNS keeps the runs, so the benchmark resumes. 
 """
 
 import argparse
+import csv
 import json
 import os
 import resource
@@ -16,6 +17,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +27,11 @@ import torch
 
 import nas3d
 from nas3d.artifacts.config import parse_overrides
+from nas3d.backends.runner import Feeds
 from nas3d.ct.cam.maps import faithful_map, on_scan, peak_of
 from nas3d.ct.families.ensemble import Ensemble
 from nas3d.ct.families.task import FamiliesTask
-from nas3d.ct.families.verdict import best_of_each, read_verdict
+from nas3d.ct.families.verdict import best_of_each, read_verdict, votes_of
 from nas3d.ct.lesions import LesionSheet
 from nas3d.ct.metrics import Cases, auc_difference
 from nas3d.ct.predictions import tested
@@ -86,19 +89,37 @@ def against_size(run: Path) -> None:
     )
 
 
+@torch.no_grad()
 def peaks(run: Path, lesions: Path) -> None:
-    """On the marked test scans. With folds, the bundle has learnt from their labels."""
-    model, rows = nas3d.load(run / "bundle"), TrainedRun.open(run).task.cohort.scans  # type: ignore[attr-defined]
-    rows = [row for row in rows if row["split"] == "test"]
-    sheet, hits = LesionSheet(lesions, [(row["source"], row["patient"]) for row in rows]), []
-    for index in sheet.rows:
-        found = model(rows[index]["source"])
-        peak = peak_of(on_scan(model, found, faithful_map(model, found, rows[index]["label"])))
-        marks = sheet.marks(index, found.scan)
-        hits.append(
-            bool(peak) and any(mark.holds(peak or (), found.scan.spacing) for mark in marks)
-        )
-    print(f"{run.name}: the map's peak is at the lesion in {sum(hits)} of {len(hits)} test scans")
+    """On the marked test scans. With folds, each is seen by the networks that it is new to."""
+    model, trained = nas3d.load(run / "bundle"), TrainedRun.open(run)
+    assert isinstance(trained.task, FamiliesTask)
+    rows, folds = trained.task.cohort.scans, trained.task.folds()
+    sheet = LesionSheet(lesions, [(row["source"], row["patient"]) for row in rows])
+    predictions = csv.DictReader((run / "test_predictions.csv").read_text().splitlines())
+    right = {row["source"] for row in predictions if row["prediction"] == row["label"]}
+    hits = {}
+    for task in folds:
+        if len(folds) > 1:
+            votes = votes_of(run, [read_verdict(task.contest_folder)])
+            model.runner = partial(_outputs, Ensemble(run, trained.space, [votes]))
+        for index in set(task.scans.within("test")) & set(sheet.rows):
+            found = model(rows[index]["source"])
+            peak = peak_of(on_scan(model, found, faithful_map(model, found, rows[index]["label"])))
+            marks = sheet.marks(index, found.scan) if peak else []
+            hits[rows[index]["source"]] = any(
+                m.holds(peak or (), found.scan.spacing) for m in marks
+            )
+    found_hits = [hit for source, hit in hits.items() if source in right]
+    print(
+        f"{run.name}: the map's peak is at the lesion in {sum(hits.values())} of {len(hits)} test "
+        f"scans, and in {sum(found_hits)} of {len(found_hits)} true positives"
+    )
+
+
+def _outputs(network: Ensemble, feeds: Feeds) -> Feeds:
+    logits, maps = network(torch.from_numpy(feeds["volume"]))
+    return {"logits": logits.numpy(), "cam": maps.numpy()}
 
 
 def time_a_large_series(bundle: Path, scratch: Path) -> None:

@@ -51,8 +51,8 @@ class Probe:
         return float(class_evidence(outputs[self.head.logits][0], self.index))
 
     def drop(self, centre: Sequence[float], reach: np.ndarray) -> float:
-        hidden = _hidden(self.volume, np.array(centre), reach)
-        return self.evidence - self._evidence(self.graph({"volume": hidden[None, None]}))
+        painted = hidden(self.volume, np.array(centre), reach)
+        return self.evidence - self._evidence(self.graph({"volume": painted[None, None]}))
 
     def faithful_map(self, macs: float) -> EvidenceMap:
         """The network's own, unless it is one cell, or fails on this scan or the run's check.
@@ -113,7 +113,7 @@ def check_maps(
     )
 
 
-def _hidden(volume: np.ndarray, centre: np.ndarray, reach: np.ndarray) -> np.ndarray:
+def hidden(volume: np.ndarray, centre: np.ndarray, reach: np.ndarray) -> np.ndarray:
     """With the box within `reach` of `centre` painted like what is around it."""
 
     def box(half: np.ndarray) -> tuple[slice, ...]:

@@ -19,16 +19,17 @@ from nas3d.amounts import spread
 from nas3d.artifacts.progress import progress
 from nas3d.artifacts.run import NETWORK, Plan
 from nas3d.artifacts.tensors import load_tensors, save_tensors
-from nas3d.ct.families.blots import with_blots
+from nas3d.ct.families.blots import with_blots, with_hidden_place
 from nas3d.ct.families.encoded import Encoded
 from nas3d.search_spaces.focal_ct import CELL_PX, CHANNELS, HEADS, STRONGEST, FocalHead, cells_of
 from nas3d.search_spaces.slice_ct import encode_pictures, pictures_of
 from nas3d.space import Arch
 from nas3d.train.config import Config
 
-_BLOTTED_SCANS, _BLOTTED_SLICES = 48, 12
+_BLOTTED_SCANS, _BLOTTED_SLICES = 48, 18
 _ANOMALOUS_SHARE = 0.25  # of a cell's pixels
-_BATCH = (384, 80)  # plain and anomalous cells
+_PLAIN, _ANOMALOUS, _HIDDEN, _UNCLEAR = range(4)  # kinds of cell
+_BATCH = {_PLAIN: 336, _ANOMALOUS: 80, _HIDDEN: 48}
 _WARM_UP_RATE, _BAG_RATE, _BIAS_RATE = 3e-3, 3e-4, 0.05
 _DECAY = 0.1
 _CELL_DROPOUT, _BAG_DROPOUT = 0.1, 0.3
@@ -57,8 +58,8 @@ class Focal(Encoded):
 
     def step_seconds(self, config: Config, plan: Plan, arch: Arch) -> float:
         """The rounds take about as long as the warm-up."""
-        head, count = FocalHead(2, True).to(self.device), sum(_BATCH)
-        parts = torch.rand(count, CHANNELS), torch.arange(count) % 2, torch.zeros(count)
+        head, count = FocalHead(2, True).to(self.device), sum(_BATCH.values())
+        parts = torch.rand(count, CHANNELS), torch.arange(count) % len(_BATCH), torch.zeros(count)
         cells = Examples(*(part.to(self.device) for part in parts))
         for _ in range(2):  # the first sets up kernels
             start = time.monotonic()
@@ -110,26 +111,31 @@ class Focal(Encoded):
         usable = healthy if healthy.any() and self.cohort.has_healthy_class else healthy | True
         parts = []
         for index in spread(np.flatnonzero(usable).tolist(), _BLOTTED_SCANS):
-            cells, shares = self._blotted(scans[index])
-            clear = (shares == 0) | (shares > _ANOMALOUS_SHARE)
-            labels = (shares[clear] > 0).long()
-            parts.append((cells[clear], labels, torch.full_like(labels, folds[index])))
+            cells, kinds = self._blotted(scans[index])
+            parts.append((cells, kinds, torch.full_like(kinds, folds[index])))
         return Examples(*(torch.cat(own).to(self.device) for own in zip(*parts, strict=True)))
 
     @torch.no_grad()
     def _blotted(self, scan: int) -> tuple[Tensor, Tensor]:
-        """Cells of some of its slices, and the share of each that was changed."""
+        """Cells of some of its slices, and their kinds."""
         if not (path := self.cache / f"blotted-{scan}.safetensors").exists():
             view = self.viewer.view(torch.from_numpy(self.scans.volume(scan))[None, None])
             (pictures,), rng = pictures_of(view, self.viewer.size), np.random.default_rng(scan)
             drawn = rng.permutation(pictures[:, 0].numpy())[:_BLOTTED_SLICES]
-            pairs = zip(*(with_blots(rng, picture) for picture in drawn), strict=True)
-            blotted, changed = (torch.from_numpy(np.stack(own))[:, None].float() for own in pairs)
-            cells = cells_of(encode_pictures(self.encoder, blotted.to(self.device)))
-            shares = F.avg_pool2d(changed, CELL_PX).flatten()
-            save_tensors(path, {"cells": cells.flatten(0, 2).half(), "shares": shares})
+            hosts = np.stack([with_hidden_place(rng, picture) for picture in drawn])
+            blotted, changed = zip(*(with_blots(rng, host) for host in hosts), strict=True)
+            blotted_share, hidden_share = (
+                F.avg_pool2d(torch.from_numpy(mask).float(), CELL_PX).flatten()
+                for mask in (np.stack(changed), hosts != drawn)
+            )
+            kinds = torch.where(hidden_share > 0, _HIDDEN, _PLAIN)
+            kinds[blotted_share > 0] = _UNCLEAR
+            kinds[blotted_share > _ANOMALOUS_SHARE] = _ANOMALOUS
+            pictures = torch.from_numpy(np.stack(blotted))[:, None].to(self.device)
+            cells = cells_of(encode_pictures(self.encoder, pictures))
+            save_tensors(path, {"cells": cells.flatten(0, 2).half(), "kinds": kinds})
         stored = load_tensors(path)
-        return stored["cells"], stored["shares"]
+        return stored["cells"], stored["kinds"]
 
     @torch.no_grad()
     def _mine(
@@ -173,14 +179,14 @@ def _over_heads(losses: Tensor, folds: Tensor) -> Tensor:
 class _AnomalyLoss:
     def __init__(self, cells: Examples, rng: np.random.Generator) -> None:
         self._cells, self._rng = cells, rng
-        self._kinds = [np.flatnonzero(cells.labels.cpu() == label) for label in (0, 1)]
+        self._kinds = [np.flatnonzero(cells.labels.cpu() == kind) for kind in _BATCH]
 
     def __call__(self, head: FocalHead, shift: Tensor | float = 0) -> Tensor:
-        kinds = zip(self._kinds, _BATCH, strict=True)
+        kinds = zip(self._kinds, _BATCH.values(), strict=True)
         drawn = np.concatenate([self._rng.choice(own, count) for own, count in kinds if len(own)])
         features, labels, folds = (part[drawn] for part in self._cells)
         scores = head.scores(_dropped(head.standardised(features), _CELL_DROPOUT, self._rng))
-        target = labels.float().expand_as(scores)
+        target = (labels == _ANOMALOUS).float().expand_as(scores)
         losses = F.binary_cross_entropy_with_logits(scores + shift, target, reduction="none")
         return _over_heads(losses.mean(1), folds)
 
