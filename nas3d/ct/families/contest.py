@@ -24,6 +24,7 @@ from nas3d.ct.families.local import Local
 from nas3d.ct.families.members import MEMBER, Candidate, Member, calibrated, ranked, view_of
 from nas3d.ct.families.slices import Slices
 from nas3d.ct.task import CtTask
+from nas3d.search_spaces.ct_families import ON_SLICES
 from nas3d.space import Arch, Option, Space
 from nas3d.train.candidates import SEARCH_STEPS
 from nas3d.train.config import Config, pinned_choices
@@ -151,7 +152,10 @@ class Contest:
         wanted = (
             [self._pinned["family"]] if "family" in self._pinned else self.space.choices["family"]
         )
-        return [name for name in FAMILIES if name in wanted and name not in self.skipped]
+        names = [name for name in FAMILIES if name in wanted and name not in self.skipped]
+        # Slice features are dear for one contest, and the cheapest of all when several share them.
+        shared = len(self.task.folds()) > 1 or self.task.finding > 0
+        return sorted(names, key=lambda name: shared and name not in ON_SLICES)
 
     def _first_arch(self, family: str) -> Arch:
         middle = {name: options[len(options) // 2] for name, options in self.space.choices.items()}
@@ -164,7 +168,7 @@ class Contest:
         if not self.members or len(self.members) >= most:
             return
         best = self._ranked()[0]
-        if self._beats(best, _SOLVED):
+        if self._beats(best, _SOLVED) or (self._beats(best, _GUESSING) and self._was_hurried(best)):
             return
         for candidate in [best] if self._beats(best, _GUESSING) else self._hopeful():
             changes: list[dict[str, Option]] = [{"window": name} for name in self.windows]
@@ -183,6 +187,11 @@ class Contest:
     def _beats(self, candidate: Candidate, share: float) -> bool:
         """Whether its log loss is under that `share` of a guess's."""
         return candidate.judged.loss < share * math.log(len(self.task.cohort.classes))
+
+    def _was_hurried(self, candidate: Candidate) -> bool:
+        """Whether its trial was cut short, so that more steps will pay better than other views."""
+        needed = FAMILIES[candidate.family].trial_steps[1]
+        return self.config.minutes is not None and candidate.votes[0][0].steps < needed
 
     def _hopeful(self) -> list[Candidate]:
         """Best first; but if none has learnt, a local network, as it is the slowest to start."""

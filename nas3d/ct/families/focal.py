@@ -5,8 +5,10 @@ Its heads train side by side, and each holds out a fifth of the patients.
 
 from __future__ import annotations
 
+import math
 import time
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,9 +35,9 @@ _BATCH = {_PLAIN: 336, _ANOMALOUS: 80, _HIDDEN: 48}
 _WARM_UP_RATE, _BAG_RATE, _BIAS_RATE = 3e-3, 3e-4, 0.05
 _DECAY = 0.1
 _CELL_DROPOUT, _BAG_DROPOUT = 0.1, 0.3
-_ROUNDS, _ROUND_SCANS, _BAGS = 5, 128, 24
-_WARM_UP_STEPS = 50  # for each step of a round
-_MOST_ROUND_STEPS = 25  # more would learn the patients by heart
+_ROUND_SCANS, _ROUND_STEPS, _BAGS = 128, 25, 24
+_WARM_UP_STEPS = 300  # for each round
+_MOST_ROUNDS = 5  # more would learn the patients by heart
 _REHEARSED_STEPS = 20
 
 
@@ -50,44 +52,48 @@ class Examples(NamedTuple):
 @dataclass(frozen=True)
 class Focal(Encoded):
     trial_steps = (300, 1500)
-    trial_share = 0.25
+    trial_share = 0.35
     has_layers = False
 
     def most_steps(self) -> float:
         return 3000
 
+    def setup_seconds(self) -> float:
+        seconds, start = super().setup_seconds(), time.monotonic()
+        waiting = [scan for scan in self._hosts if not self._blotted_file(scan).exists()]
+        if waiting:
+            self._blotted(waiting.pop())
+        return seconds + len(waiting) * (time.monotonic() - start)
+
     def step_seconds(self, config: Config, plan: Plan, arch: Arch) -> float:
-        """The rounds take about as long as the warm-up."""
+        """The rounds take about twice as long as the warm-up."""
         head, count = FocalHead(2, True).to(self.device), sum(_BATCH.values())
         parts = torch.rand(count, CHANNELS), torch.arange(count) % len(_BATCH), torch.zeros(count)
         cells = Examples(*(part.to(self.device) for part in parts))
         for _ in range(2):  # the first sets up kernels
             start = time.monotonic()
             _warm_up(head, _AnomalyLoss(cells, np.random.default_rng(0)), _REHEARSED_STEPS)
-        return 2 * (time.monotonic() - start) / _REHEARSED_STEPS
+        return 3 * (time.monotonic() - start) / _REHEARSED_STEPS
 
     def fit(
         self, folder: Path, config: Config, plan: Plan, arch: Arch
     ) -> tuple[Arch, np.ndarray, np.ndarray]:
         network: Any = self.space.extract(arch, [], self.apply).to(self.device)
-        head, rng, (scans, folds) = (
-            network.body,
-            np.random.default_rng(self.seed),
-            self.inner_folds(),
-        )
-        cells = self._anomalies(scans, folds)
+        head, rng = network.body, np.random.default_rng(self.seed)
+        scans, folds = self.inner_folds()
+        cells = self._anomalies(dict(zip(scans.tolist(), folds.tolist(), strict=True)))
         _initialise(head, cells.features, rng)
         anomaly_loss = _AnomalyLoss(cells, rng)
         _warm_up(head, anomaly_loss, plan["steps"])
-        steps = min(_MOST_ROUND_STEPS, -(-plan["steps"] // _WARM_UP_STEPS))
+        rounds = min(_MOST_ROUNDS, math.ceil(plan["steps"] / _WARM_UP_STEPS))
         groups = [{"params": [head.bias], "lr": _BIAS_RATE, "weight_decay": 0}]
         groups.append({"params": [head.weight, *head.hidden.parameters()]})
         optimizer = torch.optim.AdamW(groups, _BAG_RATE, weight_decay=_DECAY, fused=True)
         # Scans' logits lie elsewhere than cells', and the bias follows the scans.
         cell_bias = head.bias.detach().clone()
-        for _ in progress(folder.name, _ROUNDS, items=range(min(_ROUNDS, plan["steps"]))):
+        for _ in progress(folder.name, rounds, items=range(rounds)):
             bags = self._mine(head, scans, folds, rng)
-            for _ in range(steps):
+            for _ in range(min(_ROUND_STEPS, plan["steps"])):
                 optimizer.zero_grad()
                 (_bag_loss(head, bags, rng) + anomaly_loss(head, cell_bias - head.bias)).backward()
                 optimizer.step()
@@ -105,20 +111,28 @@ class Focal(Encoded):
         scores = head.scores(head.standardised(self.cells(scan).flatten(0, 2)))
         return head.pool(scores).cpu().double().numpy()
 
-    def _anomalies(self, scans: np.ndarray, folds: np.ndarray) -> Examples:
-        """Cells of blotted slices, from healthy scans if there are any."""
-        healthy = self.scans.labels[scans] == 0
-        usable = healthy if healthy.any() and self.cohort.has_healthy_class else healthy | True
+    @cached_property
+    def _hosts(self) -> list[int]:
+        """The scans that get blots: healthy ones, if there are any."""
+        scans = self.scans.within("train", "val")
+        healthy = scans[self.scans.labels[scans] == 0]
+        scans = healthy if len(healthy) and self.cohort.has_healthy_class else scans
+        return spread(scans.tolist(), _BLOTTED_SCANS)
+
+    def _anomalies(self, fold_of: dict[int, int]) -> Examples:
         parts = []
-        for index in spread(np.flatnonzero(usable).tolist(), _BLOTTED_SCANS):
-            cells, kinds = self._blotted(scans[index])
-            parts.append((cells, kinds, torch.full_like(kinds, folds[index])))
+        for scan in self._hosts:
+            cells, kinds = self._blotted(scan)
+            parts.append((cells, kinds, torch.full_like(kinds, fold_of[scan])))
         return Examples(*(torch.cat(own).to(self.device) for own in zip(*parts, strict=True)))
+
+    def _blotted_file(self, scan: int) -> Path:
+        return self.cache / f"blotted-{scan}.safetensors"
 
     @torch.no_grad()
     def _blotted(self, scan: int) -> tuple[Tensor, Tensor]:
         """Cells of some of its slices, and their kinds."""
-        if not (path := self.cache / f"blotted-{scan}.safetensors").exists():
+        if not (path := self._blotted_file(scan)).exists():
             view = self.viewer.view(torch.from_numpy(self.scans.volume(scan))[None, None])
             (pictures,), rng = pictures_of(view, self.viewer.size), np.random.default_rng(scan)
             drawn = rng.permutation(pictures[:, 0].numpy())[:_BLOTTED_SLICES]
