@@ -40,11 +40,11 @@ FAMILIES: dict[str, type[Family]] = {
 PLAN = "plan.json"
 _TRIAL_STEPS = 0.3  # of `steps`, where a run has those instead of minutes
 _TRIALS_SHARE = 0.6  # of the time
-_STRETCH = 2  # of a trial's share, to reach its fewest steps
+_STRETCH = 2  # of a trial's share, to reach its fewest steps while nothing has learnt
 _GUMBEL_SHARE = 0.1  # of the time that is left after the trials
 # Of the whole run's time that is left, as all folds and findings share the encoder's features.
 _ENCODER_SHARE, _HASTY_ENCODER_SHARE = 0.5, 0.2
-_GUESSING, _WELL_LEARNT, _SOLVED = 0.95, 0.5, 0.1  # of a guess's log loss
+_GUESSING, _LEARNT, _WELL_LEARNT, _SOLVED = 0.95, 0.85, 0.5, 0.1  # of a guess's log loss
 _MOST_NETWORKS = 16  # that are trained in full
 log = logging.getLogger("nas3d")
 
@@ -149,10 +149,8 @@ class Contest:
                 reason = "its training or validation patients lack a class"
                 trained = (str(name) for name in self.space.choices["family"] if name != "slices")
                 self.skipped = dict.fromkeys(trained, reason) | self.skipped
-        wanted = (
-            [self._pinned["family"]] if "family" in self._pinned else self.space.choices["family"]
-        )
-        names = [name for name in FAMILIES if name in wanted and name not in self.skipped]
+        offered = set(self.space.choices["family"]) - set(self.skipped)
+        names = [n for n in FAMILIES if n in offered and self._pinned.get("family", n) == n]
         # Slice features are dear for one contest, and the cheapest of all when several share them.
         shared = len(self.task.folds()) > 1 or self.task.finding > 0
         return sorted(names, key=lambda name: shared and name not in ON_SLICES)
@@ -168,9 +166,9 @@ class Contest:
         if not self.members or len(self.members) >= most:
             return
         best = self._ranked()[0]
-        if self._beats(best, _SOLVED) or (self._beats(best, _GUESSING) and self._was_hurried(best)):
+        if self._learnt(_SOLVED) or (self._learnt(_GUESSING) and self._was_hurried(best)):
             return
-        for candidate in [best] if self._beats(best, _GUESSING) else self._hopeful():
+        for candidate in [best] if self._learnt(_GUESSING) else self._hopeful():
             changes: list[dict[str, Option]] = [{"window": name} for name in self.windows]
             if candidate.family == "local":
                 changes = [{"local.voxel": "fine"}, *changes, {"local.voxel": "coarse"}]
@@ -184,9 +182,10 @@ class Contest:
                 if self._family(arch).cache not in seen and self._has_time_for_trials():
                     yield arch
 
-    def _beats(self, candidate: Candidate, share: float) -> bool:
-        """Whether its log loss is under that `share` of a guess's."""
-        return candidate.judged.loss < share * math.log(len(self.task.cohort.classes))
+    def _learnt(self, share: float) -> bool:
+        """Whether the best candidate's log loss is under that `share` of a guess's."""
+        guess = math.log(len(self.task.cohort.classes))
+        return bool(self.members) and self._ranked()[0].judged.loss < share * guess
 
     def _was_hurried(self, candidate: Candidate) -> bool:
         """Whether its trial was cut short, so that more steps will pay better than other views."""
@@ -195,9 +194,8 @@ class Contest:
 
     def _hopeful(self) -> list[Candidate]:
         """Best first; but if none has learnt, a local network, as it is the slowest to start."""
-        candidates = self._ranked()
-        lost = not self._beats(candidates[0], _GUESSING)
-        return sorted(candidates, key=lambda candidate: lost and candidate.family != "local")
+        lost = not self._learnt(_GUESSING)
+        return sorted(self._ranked(), key=lambda candidate: lost and candidate.family != "local")
 
     def _has_time_for_trials(self) -> bool:
         return self.config.minutes is None or self._left > (1 - _TRIALS_SHARE) * self._seconds
@@ -223,13 +221,13 @@ class Contest:
         first = all(member.family != name for member in self.members)
         steps, setup = 0, family.setup_seconds()
         run_left = self.run_deadline - time.monotonic()
-        learnt = self.members and self._beats(self._ranked()[0], _WELL_LEARNT)
-        share = _ENCODER_SHARE if first and not learnt else _HASTY_ENCODER_SHARE
+        share = _ENCODER_SHARE if first and not self._learnt(_WELL_LEARNT) else _HASTY_ENCODER_SHARE
         enough = not setup or setup <= share * run_left
         if enough and most:
             seconds = min(family.trial_share * self._seconds, self._left)
             steps = max(least, min(most, int(seconds / self._step(arch))))
-            enough = steps * self._step(arch) <= min(_STRETCH * seconds, self._left)
+            stretch = 1 if self._learnt(_LEARNT) else _STRETCH
+            enough = steps * self._step(arch) <= min(stretch * seconds, self._left)
         if enough and setup:  # all that follow pay their share
             self.deadline += setup * (1 - self._left / run_left)
         if not enough and first:
