@@ -8,6 +8,8 @@ from conftest import TINY_FAMILIES, write_csv
 
 import nas3d
 from nas3d.ct.families.blots import with_blots
+from nas3d.ct.families.members import Member
+from nas3d.ct.families.verdict import votes_of
 from nas3d.ct.preprocessing import Preprocessing, Survey
 from nas3d.ct.scans.nifti import write_nifti
 from nas3d.ct.scans.scan import Scan
@@ -15,6 +17,10 @@ from nas3d.ct.scans.scan import Scan
 
 def thick_scan(voxels, step=5.0):
     return Scan(voxels.astype(np.float32), np.diag([1, 1, step])[::-1], np.zeros(3))
+
+
+def rows_of(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
 
 
 @pytest.fixture(scope="module")
@@ -41,11 +47,22 @@ def test_it_finds_a_spot_from_scan_labels_and_its_bundle_agrees(cohort, encoder_
     result = nas3d.search("ct", tmp_path, data=cohort, **keys)
     assert result["search"][0]["candidates"][0]["auc"] > 0.9
     model = nas3d.load(tmp_path / "bundle")
-    for row in csv.DictReader((tmp_path / "test_predictions.csv").read_text().splitlines()):
-        found = model(row["source"]).probabilities["bleed"]
-        assert found == pytest.approx(float(row["p_bleed"]), abs=0.01)
+    slices = {row["patient"]: int(row["slice"]) for row in rows_of(cohort.parent / "marks.csv")}
+    for row in rows_of(tmp_path / "test_predictions.csv"):
+        found = model(row["source"])
+        assert found.probabilities["bleed"] == pytest.approx(float(row["p_bleed"]), abs=0.01)
+        if row["label"] == "bleed":
+            assert found.outputs["cam"][0, 1].max((1, 2)).argmax() + 1 == slices[row["patient"]]
     assert model.manifest["map_geometry"]["strides"] == [1, 16, 16]
     assert model.manifest["map_check"]["passed"]
+
+
+@pytest.mark.parametrize(("weight", "lead"), [(0.5, "focal"), (0.1, "slices")])
+def test_focal_heads_make_the_map_if_they_count_for_enough(tmp_path, weight, lead):
+    for family in ("slices", "focal"):
+        Member(family, {"family": family, "window": "wide"}, 1, 0, 1, [0, 0], [], []).save(tmp_path)
+    votes = votes_of(tmp_path, [{"votes": {"slices": 1 - weight, "focal": weight}}])
+    assert votes[0][0].family == lead
 
 
 def test_blots_change_tissue_only_and_say_where():
