@@ -93,7 +93,8 @@ def against_size(run: Path) -> None:
 def peaks(run: Path, lesions: Path) -> None:
     """On the marked test scans. With folds, each is seen by the networks that it is new to."""
     model, trained = nas3d.load(run / "bundle"), TrainedRun.open(run)
-    assert isinstance(trained.task, FamiliesTask)
+    if not isinstance(trained.task, FamiliesTask):
+        return
     rows, folds = trained.task.cohort.scans, trained.task.folds()
     sheet = LesionSheet(lesions, [(row["source"], row["patient"]) for row in rows])
     predictions = csv.DictReader((run / "test_predictions.csv").read_text().splitlines())

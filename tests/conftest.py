@@ -1,3 +1,4 @@
+import csv
 import functools
 import gc
 import itertools
@@ -23,13 +24,14 @@ from nas3d.artifacts.run import CHECKPOINT, WEIGHTS, read_scores
 from nas3d.artifacts.tensors import load_tensors
 from nas3d.cli.main import app
 from nas3d.extraction import selection
-from nas3d.search_spaces.slice_ct import ENCODER
+from nas3d.search_spaces import slice_ct
 from nas3d.stereo.images import write_disparity
 from nas3d.stereo.task import StereoTask
 from nas3d.train.finished import TrainedRun
 from nas3d.train.trainer import Trainer
 
 ROOT = Path(__file__).parent.parent
+CUBE_PX = slice_ct._CUBE_PX
 TINY = {
     "steps": 4,
     "batch_size": 1,
@@ -170,6 +172,10 @@ def labelled_scans(root, patients=12, scans=1, seed=0):
     return rows
 
 
+def rows_of(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
 def write_csv(path, rows, header=("patient", "path", "label")):
     path.write_text("\n".join(",".join(row) for row in [header, *rows]))
     return path
@@ -225,7 +231,9 @@ def phantom_run(once):
         "pinned": {"family": "local", "local.voxel": "medium", "window": "lung"},
         "candidates": 1,
     }
-    return once("phantoms", lambda run: nas3d.search("ct", run, **keys))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(slice_ct, "_CUBE_PX", CUBE_PX)  # or phantoms would count as whole slices
+        return once("phantoms", lambda run: nas3d.search("ct", run, **keys))
 
 
 @pytest.fixture(scope="session")
@@ -236,7 +244,7 @@ def encoder_weights(tmp_path_factory):
     path = tmp_path_factory.mktemp("weights") / "model.safetensors"
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        save_file(timm.create_model(ENCODER, zero_init_last=False).state_dict(), path)
+        save_file(timm.create_model(slice_ct.ENCODER, zero_init_last=False).state_dict(), path)
     return str(path)
 
 
@@ -260,7 +268,7 @@ def small_sizes():
         patch.setattr(StereoTask, "_make_samples", samples)
         patch.setattr(selection, "FIRST_TRIALS", 150)
         patch.setattr("nas3d.backends.timing._MOST_RUNS", 5)
-        patch.setattr("nas3d.search_spaces.slice_ct._CUBE_PX", 64)
+        patch.setattr(slice_ct, "_CUBE_PX", 64)
         yield
 
 

@@ -56,8 +56,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         stored = shutil.copytree(Path(__file__).parent / "stored", Path(scratch, "stored"))
         try:
-            for version in stored.iterdir():
-                stereo(version)
+            for version in ("1", "2"):  # those with a stereo bundle
+                stereo(stored / version)
             ct(stored / "1")
         except subprocess.CalledProcessError as error:
             sys.exit(error.stderr)

@@ -59,6 +59,12 @@ def cohort_of_fold(cohort: Path, fold: int) -> Path:
     return own if (own := fold_folder(cohort, fold)).exists() else cohort
 
 
+def balanced_odds(labels: np.ndarray) -> np.ndarray:
+    """Each example's probability, for a draw in which all classes are equally common."""
+    odds = 1 / np.bincount(labels)[labels]
+    return odds / odds.sum()
+
+
 class CtData:
     """Of the cohort in `folder`, and of its `finding` of that number if it has several."""
 
@@ -95,8 +101,12 @@ class CtData:
     def draw(self, rng: np.random.Generator, scans: np.ndarray, count: int) -> np.ndarray:
         if not len(scans):
             raise Nas3dError("searching needs at least two training patients")
-        odds = 1 / np.bincount(self.labels[scans])[self.labels[scans]]
-        return rng.choice(scans, count, p=odds / odds.sum())
+        return rng.choice(scans, count, p=balanced_odds(self.labels[scans]))
+
+    def hosts(self, scans: np.ndarray) -> np.ndarray:
+        """Those to add synthetic anomalies to: the healthy ones, if there are any."""
+        healthy = scans[self.labels[scans] == 0]
+        return healthy if len(healthy) and self.cohort.has_healthy_class else scans
 
     def volume(self, scan: int) -> np.ndarray:
         return self.cohort.volumes(self.folder, [scan])[0].astype(np.float32)

@@ -95,7 +95,7 @@ class ThisMachine(Device):
     @cached_property
     def latency(self) -> LatencyModel:
         """Profiled once, at the task's usual shape. Prices of work carry over to any other."""
-        subnets, (_, shape, _, _), path = self.subnets, self._setting, self._profile_file
+        subnets, shape, path = self.subnets, self.subnets.exporter.shape(), self._profile_file
         if shape != subnets.shape:
             subnets = subnets.like(shape)
         try:

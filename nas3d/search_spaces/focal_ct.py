@@ -46,6 +46,11 @@ class FocalHead(nn.Module):
         hidden = self.hidden(standard).relu().reshape(-1, HEADS, _HIDDEN)
         return self.weight @ hidden.permute(1, 2, 0) + self.bias
 
+    def own_scores(self, standard: Tensor) -> Tensor:
+        """As `scores`, where each head has cells of its own: (HEADS, cells, CHANNELS)."""
+        weight, bias = (own.view(HEADS, _HIDDEN, -1) for own in self.hidden.parameters())
+        return self.weight @ (weight @ standard.mT + bias).relu() + self.bias
+
     def pool(self, scores: Tensor) -> Tensor:
         """Logits, from (B, C, cells): the mean of the strongest."""
         strongest = scores.topk(min(STRONGEST, int(scores.shape[2])), 2).values

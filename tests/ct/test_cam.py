@@ -90,7 +90,7 @@ def test_colour_means_the_same_evidence_on_every_scan(phantom_run, tmp_path):
         out = tmp_path / str(lesion)
         nas3d.cam(phantom_run / "bundle", tmp_path / "scan.nii", out, target="lesion")
         peaks[lesion] = sitk.GetArrayFromImage(sitk.ReadImage(out / "cam.nii.gz")).max()
-    assert max(0.7, peaks[False] + 0.25) < peaks[True] <= 1
+    assert peaks[False] < 0.4 < 0.7 < peaks[True] <= 1
     assert colours(np.array([[0, 1]], np.float32))[0].argmax(1).tolist() == [2, 0]
 
 

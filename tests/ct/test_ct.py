@@ -1,6 +1,5 @@
 """CT from scans to figures, through the verbs and commands."""
 
-import csv
 import json
 
 import pytest
@@ -15,6 +14,7 @@ from conftest import (
     interrupt_after,
     invoke,
     labelled_scans,
+    rows_of,
     write_csv,
     write_volume,
 )
@@ -40,10 +40,6 @@ def run(scans, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     nas3d.search("ct", folder, data=scans, labels=scans / "labels.csv", **TINY_CT)
     return folder
-
-
-def rows_of(path):
-    return list(csv.DictReader(path.read_text().splitlines()))
 
 
 def assert_same_model(first, second):

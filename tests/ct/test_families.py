@@ -1,6 +1,5 @@
 """The default CT search, among families of networks."""
 
-import csv
 import json
 import shutil
 
@@ -13,6 +12,7 @@ from conftest import (
     command,
     interrupt_after,
     labelled_scans,
+    rows_of,
     write_csv,
 )
 
@@ -48,10 +48,6 @@ def run(sheet, encoder_weights, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     keys = TINY_FAMILIES | {"space_options": {"weights": encoder_weights}, "precision": "fp32"}
     return folder, nas3d.search("ct", folder, data=sheet, **keys)
-
-
-def rows_of(path):
-    return list(csv.DictReader(path.read_text().splitlines()))
 
 
 def test_every_family_is_tried_and_the_least_loss_wins(run):

@@ -1,10 +1,9 @@
 """The focal family, on scans with slices large enough for it."""
 
-import csv
-
 import numpy as np
 import pytest
-from conftest import TINY_FAMILIES, write_csv
+import torch
+from conftest import TINY_FAMILIES, rows_of, write_csv
 
 import nas3d
 from nas3d.ct.families.blots import with_blots
@@ -13,14 +12,11 @@ from nas3d.ct.families.verdict import votes_of
 from nas3d.ct.preprocessing import Preprocessing, Survey
 from nas3d.ct.scans.nifti import write_nifti
 from nas3d.ct.scans.scan import Scan
+from nas3d.search_spaces.focal_ct import CHANNELS, HEADS, FocalHead
 
 
 def thick_scan(voxels, step=5.0):
     return Scan(voxels.astype(np.float32), np.diag([1, 1, step])[::-1], np.zeros(3))
-
-
-def rows_of(path):
-    return list(csv.DictReader(path.read_text().splitlines()))
 
 
 @pytest.fixture(scope="module")
@@ -84,3 +80,10 @@ def test_thick_slices_are_kept_whole_and_none_is_lost(step):
     for other in (scan(step, bright) for bright in range(9)):
         values = steps.to_grid(other, Survey.of(other))[:, 8, 8]
         assert values.any() and set(values.tolist()) <= {0, 0.5, 1}
+
+
+def test_a_head_scores_its_own_cells_as_it_would_among_all():
+    head, cells = FocalHead(3, healthy=True), torch.randn(HEADS, 7, CHANNELS)
+    torch.nn.init.normal_(head.weight)
+    among_all = torch.stack([head.scores(own)[number] for number, own in enumerate(cells)])
+    torch.testing.assert_close(head.own_scores(cells), among_all)

@@ -1,6 +1,5 @@
 """From a clinician's sheet to a reviewer's figures."""
 
-import csv
 import json
 
 import cv2
@@ -14,6 +13,7 @@ from conftest import (
     clinic,
     command,
     contents,
+    rows_of,
     write_csv,
     write_volume,
 )
@@ -35,10 +35,6 @@ from nas3d.ct.metrics import Cases, class_metrics
 from nas3d.ct.probability_metrics import bounded_mean, calibration_slope, pr_auc
 
 SECRETS = (b"Surname", b"7700", b"1961-", b"ACC9")
-
-
-def rows_of(path):
-    return list(csv.DictReader(path.read_text().splitlines()))
 
 
 def test_a_sheet_that_lacks_a_column_gets_a_list_of_its_own(tmp_path):

@@ -90,7 +90,7 @@ class Family(CtTask):
     def source(self) -> Path:
         return cohort_of_fold(self.run_folder / COHORT, self.test_fold)
 
-    @property
+    @cached_property
     def cache(self) -> Path:
         """Folds and findings that see the same share it."""
         steps = read_cohort(self.source).preprocessing

@@ -21,6 +21,7 @@ from nas3d.amounts import spread
 from nas3d.artifacts.progress import progress
 from nas3d.artifacts.run import NETWORK, Plan
 from nas3d.artifacts.tensors import load_tensors, save_tensors
+from nas3d.ct.data import balanced_odds
 from nas3d.ct.families.blots import with_blots, with_hidden_place
 from nas3d.ct.families.encoded import Encoded
 from nas3d.search_spaces.focal_ct import CELL_PX, CHANNELS, HEADS, STRONGEST, FocalHead, cells_of
@@ -113,11 +114,7 @@ class Focal(Encoded):
 
     @cached_property
     def _hosts(self) -> list[int]:
-        """The scans that get blots: healthy ones, if there are any."""
-        scans = self.scans.within("train", "val")
-        healthy = scans[self.scans.labels[scans] == 0]
-        scans = healthy if len(healthy) and self.cohort.has_healthy_class else scans
-        return spread(scans.tolist(), _BLOTTED_SCANS)
+        return spread(self.scans.hosts(self.scans.within("train", "val")).tolist(), _BLOTTED_SCANS)
 
     def _anomalies(self, fold_of: dict[int, int]) -> Examples:
         parts = []
@@ -157,8 +154,7 @@ class Focal(Encoded):
     ) -> Examples:
         """Some scans' strongest cells, as (scans, HEADS, STRONGEST, CHANNELS)."""
         labels, bags = self.scans.labels[scans], []
-        odds = 1 / np.bincount(labels)[labels]
-        drawn = rng.choice(len(scans), min(_ROUND_SCANS, len(scans)), False, odds / odds.sum())
+        drawn = rng.choice(len(scans), min(_ROUND_SCANS, len(scans)), False, balanced_odds(labels))
         for scan in scans[drawn].tolist():
             cells = self.cells(scan)
             steps = np.divide(self.viewer.size, cells.shape[:3])
@@ -215,13 +211,10 @@ def _warm_up(head: FocalHead, anomaly_loss: _AnomalyLoss, steps: int) -> None:
 
 
 def _bag_loss(head: FocalHead, bags: Examples, rng: np.random.Generator) -> Tensor:
-    odds = 1 / torch.bincount(bags.labels)[bags.labels].cpu().double().numpy()
-    drawn = rng.choice(len(odds), _BAGS, p=odds / odds.sum())
+    drawn = rng.choice(len(bags.labels), _BAGS, p=balanced_odds(bags.labels.cpu().numpy()))
     features, labels, folds = (part[drawn] for part in bags)
     features = _dropped(features, _BAG_DROPOUT, rng)
-    losses = []
-    for number in range(HEADS):
-        scores = head.scores(features[:, number].flatten(0, 1))[number]
-        logits = head.pool(scores.view(len(scores), _BAGS, -1).transpose(0, 1))
-        losses.append(F.cross_entropy(logits, labels, reduction="none"))
-    return _over_heads(torch.stack(losses), folds)
+    scores = head.own_scores(features.transpose(0, 1).flatten(1, 2))
+    logits = head.pool(scores.unflatten(2, (_BAGS, -1)).transpose(1, 2).flatten(0, 1))
+    losses = F.cross_entropy(logits, labels.repeat(HEADS), reduction="none")
+    return _over_heads(losses.view(HEADS, _BAGS), folds)

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nas3d.artifacts.run import Plan
+from nas3d.ct.data import balanced_odds
 from nas3d.ct.families.family import Family
 from nas3d.ct.families.patches import Patches, turned, with_anomalies
 from nas3d.search_spaces.ct_ops import Evidence
@@ -100,9 +101,7 @@ class Local(Family):
 
         @functools.lru_cache(2)
         def pool(number: int, half: int | None) -> list[Patches]:
-            scans = data.parts[half] if len(data.parts[half]) else data.training
-            healthy = scans[data.labels[scans] == 0]
-            scans = healthy if len(healthy) and self.cohort.has_healthy_class else scans
+            scans = data.hosts(data.parts[half] if len(data.parts[half]) else data.training)
             drawn = np.random.default_rng([self.seed, number]).choice(scans, _POOL_SCANS)
             return [Patches(data.volume(scan), self.viewer.body.reach) for scan in drawn]
 
@@ -132,9 +131,9 @@ class Local(Family):
     ) -> dict[str, Tensor]:
         """The patches of some scans' strongest cells, with a margin to jitter in."""
         data, bags = self.scans, []
-        odds = 1 / np.bincount(data.labels[data.training])[data.labels[data.training]]
+        odds = balanced_odds(data.labels[data.training])
         count = min(most, len(data.training))
-        scans = rng.choice(data.training, count, replace=False, p=odds / odds.sum())
+        scans = rng.choice(data.training, count, replace=False, p=odds)
         # PyTorch takes ten times as long over a batch of one.
         for group in np.array_split(scans, max(1, count // 2)):
             volumes = np.stack([data.volume(scan) for scan in group])
@@ -150,9 +149,8 @@ class Local(Family):
         return {"bags": torch.from_numpy(np.stack(bags)).half(), "labels": labels}
 
     def draw_bags(self, mined: Batch, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        labels = mined["labels"].numpy()
-        odds = 1 / np.bincount(labels)[labels]
-        drawn, reach = rng.choice(len(labels), _BAGS, p=odds / odds.sum()), self.viewer.body.reach
+        odds = balanced_odds(mined["labels"].numpy())
+        drawn, reach = rng.choice(len(odds), _BAGS, p=odds), self.viewer.body.reach
         bags = turned(rng, mined["bags"][drawn].float(), reach, self._jitter, self.mirrored)
         return bags, mined["labels"][drawn]
 

@@ -17,6 +17,7 @@ from sklearn.linear_model import Ridge
 
 from nas3d.artifacts.run import NETWORK, Plan
 from nas3d.artifacts.tensors import save_tensors
+from nas3d.ct.data import balanced_odds
 from nas3d.ct.families.encoded import Encoded
 from nas3d.ct.families.members import Judged, calibrated
 from nas3d.search_spaces.slice_ct import blocks_of
@@ -81,8 +82,7 @@ def _ridge(
     features: np.ndarray, labels: np.ndarray, penalty: float, classes: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The weight and centre of logits for equally common classes."""
-    weights = (1 / np.bincount(labels)[labels]).astype(np.float32)
-    weights *= len(labels) / weights.sum()
+    weights = (len(labels) * balanced_odds(labels)).astype(np.float32)
     centre, spread = np.average(features, 0, weights), features.std(0)
     spread += 0.1 * spread.mean() + 1e-6
     model = Ridge(penalty * features.shape[1], fit_intercept=False)
