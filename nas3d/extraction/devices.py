@@ -28,8 +28,8 @@ from nas3d.extraction.workload import CONVOLUTION_KINDS
 from nas3d.space import Option, Space
 
 PROBES = 40
-_LEAST_PROBES = 24
-_PROBING_SECONDS = 40.0
+_LEAST_PROBES = 14
+_PROBING_SECONDS = 20.0
 _PROBE_SECONDS = 0.3
 _LEAST_SHARE = 0.25  # of its time, that a convolution keeps on a rival
 
@@ -106,11 +106,12 @@ class ThisMachine(Device):
         return _fitted(subnets, profile)
 
     def _probe(self, subnets: Subnets) -> list[Probe]:
-        """On a slow device, fewer probes."""
+        """A slow device times only the cheapest probes, whose prices serve the large ones too."""
         probes: list[Probe] = []
+        archs = sorted(probe_archs(subnets.space), key=lambda arch: subnets.cost(arch)["macs"])
         deadline = time.monotonic() + _PROBING_SECONDS
         with progress("timing this device, once", PROBES) as bar:
-            for arch in probe_archs(subnets.space):
+            for arch in archs:
                 known = (probe for probe in probes if probe["arch"] == arch)  # in a small space
                 probes.append(
                     next(known, None)

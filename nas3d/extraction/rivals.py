@@ -16,6 +16,7 @@ from nas3d.backends.timing import time_in_turn
 from nas3d.errors import Nas3dError
 from nas3d.extraction.devices import Device, Rival
 from nas3d.extraction.selection import Candidate, OverBudget
+from nas3d.extraction.subnets import Form
 
 Choose = Callable[[Device], Candidate]
 _WORTH_TRYING = 0.8  # of the time: less of a gain would not make up for rounding
@@ -36,7 +37,8 @@ def best_of(
             with suppress(Nas3dError):
                 return device, _checked(device, choose(device))
         raise
-    ratios = {target: _time_ratio(base, chosen, target) for target in targets if can_grow}
+    graphs = {base.subnets.form: chosen.exported.onnx}
+    ratios = {target: _time_ratio(base, chosen, target, graphs) for target in targets if can_grow}
     if ratios and ratios[target := min(ratios, key=ratios.__getitem__)] < _WORTH_TRYING:
         rival = Rival(base, target, ratios[target], chosen.exported.cost)
         name = f"{target.backend} in {target.precision}"
@@ -67,8 +69,13 @@ def _errors(*contenders: tuple[Device, Candidate]) -> list[float]:
     return errors
 
 
-def _time_ratio(base: Device, chosen: Candidate, target: Target) -> float:
-    """Of `chosen` on `target` to `base`. It is kept for networks of about that time."""
+def _time_ratio(
+    base: Device, chosen: Candidate, target: Target, graphs: dict[Form, bytes]
+) -> float:
+    """Of `chosen` on `target` to `base`. It is kept for networks of about that time.
+
+    `graphs` gathers the forms of `chosen`, as several backends may run the same one.
+    """
     setting = {
         "space": base.subnets.space.identity,
         "targets": [base.target.record(), target.record()],
@@ -80,10 +87,12 @@ def _time_ratio(base: Device, chosen: Candidate, target: Target) -> float:
         return read_json(path, {"ratio": float}, sealed=True)["ratio"]
     calls, feeds = {}, base.subnets.feeds
     try:
-        graph = base.subnets.like(target=target).probe(chosen.exported.arch)
+        subnets = base.subnets.like(target=target)
+        if subnets.form not in graphs:
+            graphs[subnets.form] = subnets.probe(chosen.exported.arch)
         for name, model, where in (
             ("base", chosen.exported.onnx, base.target),
-            ("rival", graph, target),
+            ("rival", graphs[subnets.form], target),
         ):
             (runner := open_runner(model, where)).stage(feeds)
             calls[name] = partial(runner, runner.inputs)

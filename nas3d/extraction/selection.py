@@ -23,6 +23,7 @@ from nas3d.space import Arch
 
 FIRST_TRIALS = 1200
 _ATTEMPTS = 5
+_WORTH_TIMING = 0.99  # of the best error so far
 log = logging.getLogger("nas3d")
 
 
@@ -99,8 +100,8 @@ def select(
         trials = FIRST_TRIALS // 3 if attempt else FIRST_TRIALS
         population = search(space, predicted_error, fits, rng, population, trials)
         arch = next((arch for arch in population if arch not in tried), None)
-        to_beat = best.exported.arch if best else space.smallest()
-        if arch is None or predicted_error(arch) >= predicted_error(to_beat):
+        to_beat = predicted_error(best.exported.arch if best else space.smallest())
+        if arch is None or predicted_error(arch) >= to_beat * (_WORTH_TIMING if attempt else 1):
             break
         tried.append(arch)
         candidate = timed(device, arch)

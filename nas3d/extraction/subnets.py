@@ -31,6 +31,7 @@ from nas3d.space import Arch, Option, Space
 from nas3d.space.binding import Traced, Tracer
 from nas3d.train.task import Task
 
+Form = tuple[str, bool]
 log = logging.getLogger("nas3d")
 
 
@@ -65,6 +66,11 @@ class Subnets:
         self._parts: Traced = {}
         self._validated: dict[bytes, dict[str, float]] = {}
         self._costs: dict[tuple[Option, ...], dict[str, float]] = {}
+
+    @property
+    def form(self) -> Form:
+        """All that a target decides about a graph."""
+        return self.precision, self.cpu_only
 
     def like(self, shape: Shape | None = None, target: Target | None = None) -> Subnets:
         """The same subnets at another `shape`, or for another `target`."""

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,7 +24,7 @@ from nas3d.artifacts.bundle import Bundle
 from nas3d.artifacts.tensors import load_tensors
 from nas3d.ct.cam.geometry import Geometry
 from nas3d.ct.cam.occlusion import Probe, check_maps
-from nas3d.ct.families.contest import family_task
+from nas3d.ct.families.contest import Contest, family_task
 from nas3d.ct.families.members import Member, kept, ranked
 from nas3d.ct.families.patches import turned
 from nas3d.ct.heads import Head
@@ -34,6 +36,7 @@ from nas3d.ct.scans.scan import Scan
 from nas3d.search_spaces import load_space
 from nas3d.search_spaces.ct_families import pooling
 from nas3d.search_spaces.slice_ct import slice_counts
+from nas3d.train.config import Config
 from nas3d.train.finished import TrainedRun
 
 
@@ -135,6 +138,24 @@ def test_an_ensemble_keeps_near_ties_and_drops_the_clearly_worse():
     members = [member("whole", bad), member("local", good), member("slices", twin)]
     votes = kept(ranked(members, labels, np.arange(200)))
     assert {own.family: weight for own, weight in votes} == {"local": 0.5, "slices": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("gaps", "due"),
+    [((2, 2), ["whole", "local"]), ((2, 0.2), ["local"]), ((0.3, 0.25), ["local"])],
+    ids=["a tie", "a clear lead", "a tie near chance"],
+)
+def test_families_that_tie_take_turns_if_they_have_learnt(gaps, due):
+    labels = np.arange(200) % 2
+    scans = SimpleNamespace(labels=labels, patients=np.arange(200))
+    task = SimpleNamespace(scans=scans, cohort=SimpleNamespace(classes="ab"))
+    contest = Contest(task, None, None, Config(minutes=15), {}, 0, 0, {}, [], {})
+    noise = np.random.default_rng(0).normal(0, 0.5, 200)
+    local, whole = (gap * (2 * labels - 1 + noise) for gap in gaps)
+    contest.members = [member("local", local), member("whole", whole)]
+    contest.members.append(replace(contest.members[0], seconds=60))
+    contest._stages = ["trial", "trial", "full"]
+    assert [candidate.family for candidate in contest._due()] == due
 
 
 def test_pooling_leaves_voxels_that_are_near_to_cubes():

@@ -17,14 +17,15 @@ from typing import NamedTuple
 import numpy as np
 
 from nas3d.artifacts.files import read_json, write_json
-from nas3d.artifacts.run import Plan
+from nas3d.artifacts.run import SEARCH, Plan
 from nas3d.ct.families.family import Family, Whole
 from nas3d.ct.families.focal import Focal
 from nas3d.ct.families.local import Local
-from nas3d.ct.families.members import MEMBER, Candidate, Member, calibrated, ranked, view_of
+from nas3d.ct.families.members import MEMBER, Candidate, Member, calibrated, ranked, tied, view_of
 from nas3d.ct.families.slices import Slices
 from nas3d.ct.task import CtTask
 from nas3d.search_spaces.ct_families import ON_SLICES
+from nas3d.search_spaces.slice_ct import is_cube
 from nas3d.space import Arch, Option, Space
 from nas3d.train.candidates import SEARCH_STEPS
 from nas3d.train.config import Config, pinned_choices
@@ -140,7 +141,9 @@ class Contest:
         for arch in () if "full" in self._stages else self._trial_archs():
             if view_of(dict(arch)) not in tried and (trial := self._trial(arch)):
                 return trial
-        return self._full() if self.members else self._last_resort()
+        if not self.members:
+            return self._last_resort()
+        return next(filter(None, map(self._full, self._due())), None)
 
     def _open_families(self) -> list[str]:
         data = self.task.scans
@@ -151,9 +154,10 @@ class Contest:
                 self.skipped = dict.fromkeys(trained, reason) | self.skipped
         offered = set(self.space.choices["family"]) - set(self.skipped)
         names = [n for n in FAMILIES if n in offered and self._pinned.get("family", n) == n]
-        # Slice features are dear for one contest, and the cheapest of all when several share them.
+        # Slice features of whole scans are dear, unless several contests share them.
         shared = len(self.task.folds()) > 1 or self.task.finding > 0
-        return sorted(names, key=lambda name: shared and name not in ON_SLICES)
+        cheap = shared or is_cube(data.cohort.preprocessing.size)
+        return sorted(names, key=lambda name: cheap and name not in ON_SLICES)
 
     def _first_arch(self, family: str) -> Arch:
         middle = {name: options[len(options) // 2] for name, options in self.space.choices.items()}
@@ -184,8 +188,11 @@ class Contest:
 
     def _learnt(self, share: float) -> bool:
         """Whether the best candidate's log loss is under that `share` of a guess's."""
-        guess = math.log(len(self.task.cohort.classes))
-        return bool(self.members) and self._ranked()[0].judged.loss < share * guess
+        return bool(self.members) and self._ranked()[0].judged.loss < share * self._guess
+
+    @property
+    def _guess(self) -> float:
+        return math.log(len(self.task.cohort.classes))
 
     def _was_hurried(self, candidate: Candidate) -> bool:
         """Whether its trial was cut short, so that more steps will pay better than other views."""
@@ -243,13 +250,24 @@ class Contest:
         steps = self.plan["steps"] or max(1, int(0.8 * self._left / self._step(arch)))
         return Planned(arch, min(steps, int(self._family(arch).most_steps())), "full")
 
-    def _full(self) -> Planned | None:
-        """Another network of the best family that is trained in steps."""
-        done = self._stages.count("full")
-        best = next((c for c in self._hopeful() if c.votes[0][0].steps), None)
-        if best is None or done >= (_MOST_NETWORKS if self.config.minutes else 1):
+    def _due(self) -> list[Candidate]:
+        """The best candidate that is trained in steps, or those that tie, least trained first."""
+        trained = [c for c in self._hopeful() if c.votes[0][0].steps]
+        if not trained or self.config.minutes is None:
+            return trained[:1]
+        rivals = [c for c in tied(trained) if c.score < _LEARNT * self._guess] or trained[:1]
+        return sorted(rivals, key=lambda c: sum(m.seconds for m in self._in_full(c.family)))
+
+    def _in_full(self, family: str | None = None) -> list[Member]:
+        """The networks after the trials, of one `family` or of all."""
+        staged = zip(self.members, self._stages, strict=True)
+        return [m for m, stage in staged if stage == "full" and family in (None, m.family)]
+
+    def _full(self, best: Candidate) -> Planned | None:
+        """Another network of its family, on the view of the first; unless there is no time."""
+        if (done := len(self._in_full())) >= (_MOST_NETWORKS if self.config.minutes else 1):
             return None
-        member = next((m for m in self.members[len(self.members) - done :]), best.votes[0][0])
+        member = next(iter(self._in_full(best.family)), best.votes[0][0])
         family, arch = self._family(member.arch), member.arch
         if self.config.minutes is None:
             return Planned(
@@ -263,16 +281,19 @@ class Contest:
         affordable = 0.95 * self._left / step
         networks = max(math.ceil(affordable / family.most_steps()), min(2, affordable // trial))
         steps = min(affordable / max(1, min(networks, _MOST_NETWORKS - done)), family.most_steps())
-        return Planned(archs[done % len(archs)], max(1, int(steps)), "full")
+        return Planned(
+            archs[len(self._in_full(best.family)) % len(archs)], max(1, int(steps)), "full"
+        )
 
     def _searched(self, family: Family, steps: int) -> list[dict[str, Option]]:
-        """The likeliest architecture by a Gumbel-softmax search, and draws. It runs only once."""
+        """The likeliest architecture by a Gumbel-softmax search, and draws. A family has one."""
         if not family.has_layers:
             return [self.space.smallest() | dict(family.view)]
         config = replace(family.configured(self.config), phases=())
-        phases = replace(
-            family.phases(self.folder, config, self.plan | {"steps": steps}), config=config
-        )
+        name = str(family.view["family"])
+        is_first = all(member.family == name for member in self._in_full()[:1])
+        folder = self.folder if is_first else self.folder / SEARCH / name
+        phases = replace(family.phases(folder, config, self.plan | {"steps": steps}), config=config)
         space = replace(family).space
         probabilities = phases.search(space, self.log_costs)
         return likely_archs(space, probabilities, _MOST_NETWORKS, config.seed)

@@ -128,11 +128,8 @@ def ranked(
     return sorted(candidates, key=lambda candidate: candidate.score)
 
 
-def kept(candidates: Sequence[Candidate]) -> Votes:
-    """The best, and those that beat a guess and that validation cannot tell from it.
-
-    Each family among them has the same weight.
-    """
+def tied(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """The best, and those that beat a guess and that validation cannot tell from it."""
     best, *others = candidates
     guess = math.log(len(best.votes[0][0].offsets))
     near = [
@@ -141,10 +138,15 @@ def kept(candidates: Sequence[Candidate]) -> Votes:
         if c.score - best.score <= math.hypot(best.judged.error, c.judged.error)
         and c.judged.loss < guess
     ]
+    return [best, *near]
+
+
+def kept(candidates: Sequence[Candidate]) -> Votes:
+    """The networks of the `tied` candidates. Each family among them has the same weight."""
     families: dict[str, list[Member]] = defaultdict(list)
-    for candidate in (best, *near):
+    for candidate in tied(candidates):
         families[candidate.family] += [member for member, _ in candidate.votes]
     votes = [
         (m, weight / len(families)) for own in families.values() for m, weight in by_steps(own)
     ]
-    return sorted(votes, key=lambda vote: view_of(vote[0].arch) != best.view)
+    return sorted(votes, key=lambda vote: view_of(vote[0].arch) != candidates[0].view)
