@@ -41,6 +41,12 @@ def regroup(volume: Tensor, channels: int) -> Tensor:
     return volume.contiguous(memory_format=torch.channels_last)
 
 
+def green(view: Tensor) -> Tensor:
+    """Cut as rows, or ONNX Runtime would pick it pixel by pixel from the interleaved input."""
+    batch, _, height, width = sizes(view)
+    return view.reshape(batch, 1, -1, width)[:, :, height : 2 * height]
+
+
 class Residual(nn.Module):
     def __init__(self, width: Width, kernel: Width = 3) -> None:
         super().__init__()
@@ -188,7 +194,7 @@ class PixelConfidence(nn.Module):
     def forward(
         self, logit: Tensor, features: Tensor, disparity: Tensor, views: list[Tensor]
     ) -> Tensor:
-        left, right = (view[:, 1:2] for view in views)  # green stands for grey
+        left, right = map(green, views)  # it stands for grey
         disparity, width = disparity.detach(), sizes(disparity)[3]
         columns = torch.arange(width, device=left.device) + 0.5 - disparity
         matched = right.gather(3, columns.clamp(0, width - 1).long())
