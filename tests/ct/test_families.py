@@ -142,10 +142,15 @@ def test_an_ensemble_keeps_near_ties_and_drops_the_clearly_worse():
 
 @pytest.mark.parametrize(
     ("gaps", "due"),
-    [((2, 2), ["whole", "local"]), ((2, 0.2), ["local"]), ((0.3, 0.25), ["local"])],
+    [
+        ((2, 2), {"whole": 330, "local": 270}),
+        ((2, 0.2), {"local": 600}),
+        ((0.3, 0.25), {"local": 600}),
+    ],
     ids=["a tie", "a clear lead", "a tie near chance"],
 )
-def test_families_that_tie_take_turns_if_they_have_learnt(gaps, due):
+def test_families_that_tie_get_equal_time_if_they_have_learnt(gaps, due, monkeypatch):
+    monkeypatch.setattr(Contest, "_left", 600)
     labels = np.arange(200) % 2
     scans = SimpleNamespace(labels=labels, patients=np.arange(200))
     task = SimpleNamespace(scans=scans, cohort=SimpleNamespace(classes="ab"))
@@ -154,8 +159,7 @@ def test_families_that_tie_take_turns_if_they_have_learnt(gaps, due):
     local, whole = (gap * (2 * labels - 1 + noise) for gap in gaps)
     contest.members = [member("local", local), member("whole", whole)]
     contest.members.append(replace(contest.members[0], seconds=60))
-    contest._stages = ["trial", "trial", "full"]
-    assert [candidate.family for candidate in contest._due()] == due
+    assert [(found.family, seconds) for found, seconds in contest._due()] == list(due.items())
 
 
 def test_pooling_leaves_voxels_that_are_near_to_cubes():

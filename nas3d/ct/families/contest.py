@@ -143,7 +143,7 @@ class Contest:
                 return trial
         if not self.members:
             return self._last_resort()
-        return next(filter(None, map(self._full, self._due())), None)
+        return next(filter(None, itertools.starmap(self._full, self._due())), None)
 
     def _open_families(self) -> list[str]:
         data = self.task.scans
@@ -250,20 +250,27 @@ class Contest:
         steps = self.plan["steps"] or max(1, int(0.8 * self._left / self._step(arch)))
         return Planned(arch, min(steps, int(self._family(arch).most_steps())), "full")
 
-    def _due(self) -> list[Candidate]:
-        """The best candidate that is trained in steps, or those that tie, least trained first."""
+    def _due(self) -> list[tuple[Candidate, float]]:
+        """The best candidate that is trained in steps, and the seconds that it may have.
+
+        Families that tie, and have learnt, get equal time. The one that has had least is first.
+        """
         trained = [c for c in self._hopeful() if c.votes[0][0].steps]
-        if not trained or self.config.minutes is None:
-            return trained[:1]
-        rivals = [c for c in tied(trained) if c.score < _LEARNT * self._guess] or trained[:1]
-        return sorted(rivals, key=lambda c: sum(m.seconds for m in self._in_full(c.family)))
+        rivals = tied(trained) if trained and self.config.minutes else []
+        rivals = [c for c in rivals if c.score < _LEARNT * self._guess] or trained[:1]
+        spent = {
+            c.family: sum(m.seconds for m in self.members if m.family == c.family) for c in rivals
+        }
+        each = (self._left + sum(spent.values())) / max(1, len(spent))
+        rivals.sort(key=lambda candidate: spent[candidate.family])
+        return [(c, min(self._left, each - spent[c.family])) for c in rivals]
 
     def _in_full(self, family: str | None = None) -> list[Member]:
         """The networks after the trials, of one `family` or of all."""
         staged = zip(self.members, self._stages, strict=True)
         return [m for m, stage in staged if stage == "full" and family in (None, m.family)]
 
-    def _full(self, best: Candidate) -> Planned | None:
+    def _full(self, best: Candidate, seconds: float) -> Planned | None:
         """Another network of its family, on the view of the first; unless there is no time."""
         if (done := len(self._in_full())) >= (_MOST_NETWORKS if self.config.minutes else 1):
             return None
@@ -274,11 +281,12 @@ class Contest:
                 self._searched(family, self.plan["steps"])[0], self.plan["steps"], "full"
             )
         step, trial = self._step(arch), family.trial_steps[1]
-        if self._left / step < min(trial, best.votes[0][0].steps) / 2:
+        if seconds / step < min(trial, best.votes[0][0].steps) / 2:
             return None
-        searched = min(_GUMBEL_SHARE * self._left / step / 2, trial / 2) / SEARCH_STEPS
+        searched = min(_GUMBEL_SHARE * seconds / step / 2, trial / 2) / SEARCH_STEPS
+        end = time.monotonic() + seconds
         archs = self._searched(family, math.ceil(searched))
-        affordable = 0.95 * self._left / step
+        affordable = 0.95 * (end - time.monotonic()) / step
         networks = max(math.ceil(affordable / family.most_steps()), min(2, affordable // trial))
         steps = min(affordable / max(1, min(networks, _MOST_NETWORKS - done)), family.most_steps())
         return Planned(
