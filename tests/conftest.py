@@ -25,6 +25,7 @@ from nas3d.artifacts.tensors import load_tensors
 from nas3d.cli.main import app
 from nas3d.extraction import selection
 from nas3d.search_spaces import slice_ct
+from nas3d.stereo import exporter
 from nas3d.stereo.images import write_disparity
 from nas3d.stereo.task import StereoTask
 from nas3d.train.finished import TrainedRun
@@ -255,7 +256,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def small_sizes():
-    """Short searches and timings, small slices, and a few scenes for the shipped supernet."""
+    """Short searches and timings, small pictures, and a few scenes for the shipped supernet."""
     make = StereoTask._make_samples
     small = {"crop": (160, 320), "batch_size": 3, "validation_size": (96, 192)}
     few = functools.cache(lambda task: make(task.with_options(small), 12))
@@ -269,6 +270,7 @@ def small_sizes():
         patch.setattr(selection, "FIRST_TRIALS", 150)
         patch.setattr("nas3d.backends.timing._MOST_RUNS", 5)
         patch.setattr(slice_ct, "_CUBE_PX", 64)
+        patch.setattr(exporter, "USUAL_SIZE", (96, 192))
         yield
 
 

@@ -24,6 +24,7 @@ from nas3d.stereo.model import VIEWS, fill
 from nas3d.stereo.task import StereoTask
 from nas3d.train.task import Batch
 
+USUAL_SIZE = (384, 768)
 MAX_SIDE = 4096
 MAX_DISPARITY = 1024
 _INT8_PAIRS = 8
@@ -44,7 +45,7 @@ class StereoExporter(Exporter[StereoTask]):
         return {name: batch[name] for name in VIEWS}
 
     def shape(self, size: Size = None, max_disparity: int | None = None) -> Shape:
-        text = size if isinstance(size, str) else "x".join(map(str, size or (384, 768)))
+        text = size if isinstance(size, str) else "x".join(map(str, size or USUAL_SIZE))
         match = re.fullmatch(r"\s*(\d{1,9})\s*[x*,]\s*(\d{1,9})\s*", text.lower())
         if not match or not all(32 <= int(side) <= MAX_SIDE for side in match.groups()):
             raise Nas3dError(

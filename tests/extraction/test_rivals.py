@@ -69,7 +69,7 @@ def fake_times(monkeypatch):
     )
     monkeypatch.setattr(devices.ThisMachine, "time", time)
     monkeypatch.setattr(devices.Rival, "time", time)
-    monkeypatch.setattr(rivals, "_time_ratio", lambda _, __, target: factor(target))
+    monkeypatch.setattr(rivals, "_time_ratio", lambda base, chosen, target, _: factor(target))
     monkeypatch.setattr(selection, "_ATTEMPTS", 1)
     return factors
 

@@ -26,6 +26,7 @@ from nas3d.artifacts.files import locked
 from nas3d.artifacts.run import CHECKPOINT, Record
 from nas3d.artifacts.tensors import load_tensors
 from nas3d.pipelines import plan
+from nas3d.stereo import exporter
 from nas3d.stereo.task import StereoTask
 from nas3d.train.trainer import Trainer
 
@@ -158,7 +159,7 @@ def test_a_space_of_another_task_is_refused(tmp_path):
 def test_gumbel_search_works_on_stereo_too(tmp_path):
     result = nas3d.search("stereo", tmp_path, **TINY | {"strategy": "gumbel", "candidates": 2})
     assert result["arch"]["resolution"] == 1
-    assert nas3d.load(tmp_path / "bundle").size == (384, 768)
+    assert nas3d.load(tmp_path / "bundle").size == exporter.USUAL_SIZE
 
 
 def test_a_wrong_pinned_choice_is_refused_before_anything_is_written(tmp_path):
