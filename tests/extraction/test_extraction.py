@@ -42,7 +42,7 @@ class FakeDevice(devices.Device):
     latency = staticmethod(lambda work: work["macs"] / 1e8)
 
     def __init__(self, run, actual):
-        self.subnets = Subnets(run.task, run.space, exporter_of(run.task).shape())
+        self.subnets = Subnets(run.task, run.space, exporter_of(run.task).shape("384x768"))
         self.subnets.export = lambda arch, network: Exported(
             arch, None, b"", self.subnets.cost(arch)
         )
