@@ -26,7 +26,7 @@ from nas3d.artifacts.files import locked
 from nas3d.artifacts.run import CHECKPOINT, Record
 from nas3d.artifacts.tensors import load_tensors
 from nas3d.pipelines import plan
-from nas3d.stereo import exporter
+from nas3d.stereo.exporter import USUAL_SIZE
 from nas3d.stereo.task import StereoTask
 from nas3d.train.trainer import Trainer
 
@@ -156,10 +156,11 @@ def test_a_space_of_another_task_is_refused(tmp_path):
         nas3d.search("stereo", tmp_path / "run", **TINY | {"space": "mc3_18"})
 
 
-def test_gumbel_search_works_on_stereo_too(tmp_path):
+def test_gumbel_search_works_on_stereo_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("nas3d.stereo.exporter.USUAL_SIZE", USUAL_SIZE)  # as users have it
     result = nas3d.search("stereo", tmp_path, **TINY | {"strategy": "gumbel", "candidates": 2})
     assert result["arch"]["resolution"] == 1
-    assert nas3d.load(tmp_path / "bundle").size == exporter.USUAL_SIZE
+    assert nas3d.load(tmp_path / "bundle").size == (384, 768)
 
 
 def test_a_wrong_pinned_choice_is_refused_before_anything_is_written(tmp_path):
