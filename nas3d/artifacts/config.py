@@ -160,9 +160,8 @@ def _convert(value: Any, hint: Any, limits: tuple[float, float], source: str) ->
     if origin is dict:
         if not isinstance(value or {}, dict):
             raise ValueError("a mapping, such as {name: value}")
-        return {
-            str(key): _convert(item, str, limits, source) for key, item in (value or {}).items()
-        }
+        entries = (value or {}).items()
+        return {str(key): _convert(item, arguments[1], limits, source) for key, item in entries}
     if origin is tuple and arguments[-1] is ...:
         items = value if isinstance(value, list | tuple) else [] if value is None else [value]
         return tuple(_convert(item, arguments[0], limits, source) for item in items)

@@ -27,6 +27,7 @@ from nas3d.train.config import (
     Config,
     Release,
     as_stored,
+    drawn_choices,
     fresh_space,
     load_config,
     parse_config,
@@ -112,6 +113,7 @@ def _begin(
         task = replace(task, folder=draft)
         space, salt = fresh_space(config, task), secrets.token_hex(8)
         pinned_choices(config, space)
+        drawn_choices(config, space)
         if config.strategy in ELASTIC:
             ELASTIC[config.strategy](space, task, config)
         ancestors.initialise(space)

@@ -276,4 +276,6 @@ class ElasticStereo(nn.Module):
         confidence = self.refinement.confidence.resize(
             confidence[..., :rows, :columns], height, width
         )
-        return Estimate(disparity, confidence, scores, LEVEL_PX / ratio, 4 / ratio)
+        return Estimate(
+            disparity, confidence, scores, LEVEL_PX / ratio, 4 / ratio, working_px=1 / ratio
+        )

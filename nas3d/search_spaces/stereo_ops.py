@@ -31,6 +31,8 @@ class Estimate(NamedTuple):
     """The side of one of the h x w cells, which start at the image's top left corner."""
     stages: tuple[Tensor, ...] = ()
     """Earlier disparities for the loss: in pixels of the input, at its size or 1/2, 1/4, ..."""
+    working_px: float = 1.0
+    """The side of a pixel as the network sees it, if it resizes the views."""
 
 
 class ConfidenceHead(nn.Module):

@@ -18,7 +18,9 @@ _HIDDEN_WEIGHT = 0.2  # what only the left camera sees is a guess, and would fil
 _THIN_WEIGHT = 5.0  # or a pole would lose its cell's vote to what lies behind it
 _CONFIDENCE_WEIGHT = 0.6
 _NOISE = 20.0  # a window of less variance than this, in grey levels, says little
-_RIGHT_WITHIN_PX = 2  # confidence is the chance of an error below this
+# Confidence is the chance of an error below so many working pixels. A subnet cannot tell its
+# resolution, so in the input's pixels the low ones would teach the high ones to doubt.
+_RIGHT_WITHIN_PX = 2
 
 
 def stereo_loss(
@@ -38,7 +40,7 @@ def stereo_loss(
     care = torch.where(_hidden(truth) & robust, _HIDDEN_WEIGHT, thin)
     truth = torch.where(known, truth, 0)
     weight = known / known.sum().clamp(min=1)
-    right = (estimate.disparity - truth).abs() < _RIGHT_WITHIN_PX
+    right = (estimate.disparity - truth).abs() < _RIGHT_WITHIN_PX * estimate.working_px
     confidence = estimate.confidence.float().clamp(1e-5, 1 - 1e-5)
     log_likelihood = torch.where(right, confidence, 1 - confidence).log()
     loss = -_CONFIDENCE_WEIGHT * (log_likelihood * weight * thin).sum()

@@ -6,6 +6,7 @@ import dataclasses
 import json
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -68,6 +69,7 @@ class Config:
     random_subnets: int = at_least(0, default=1)
     distill: float = between(0, 1, default=0.4)
     pinned: dict[str, str] = field(default_factory=dict)
+    drawn: dict[str, tuple[str, ...]] = field(default_factory=dict)
     scored_subnets: int | None = at_least(2, default=None)
     sampling: Literal["hard", "soft"] = "hard"
     temperature: tuple[float, float] = at_least(1e-3, default=(2.0, 0.5))
@@ -156,17 +158,28 @@ def load_pretrained(space: Space) -> None:
 
 
 def pinned_choices(config: Config, space: Space) -> dict[str, Option]:
-    def option(text: str) -> Option:
-        try:
-            return float(text)
-        except ValueError:
-            return text
+    return {name: _option(space, name, text, "pinned") for name, text in config.pinned.items()}
 
+
+def drawn_choices(config: Config, space: Space) -> dict[str, list[Option]]:
+    if config.drawn and config.strategy != "elastic":
+        raise Nas3dError(f"drawn: only strategy=elastic takes it, not {config.strategy}")
+    if empty := [name for name, texts in config.drawn.items() if not texts]:
+        raise Nas3dError(f"drawn: list at least one option for '{empty[0]}'")
+    return {
+        name: [_option(space, name, text, "drawn") for text in texts]
+        for name, texts in config.drawn.items()
+    }
+
+
+def _option(space: Space, name: str, text: str, key: str) -> Option:
+    option: Option = text
+    with suppress(ValueError):
+        option = float(text)
     try:
-        arch = space.check(space.largest() | {name: option(x) for name, x in config.pinned.items()})
+        return space.check(space.largest() | {name: option})[name]
     except Nas3dError as error:
-        raise Nas3dError(f"pinned: {error}") from error
-    return {name: arch[name] for name in config.pinned}
+        raise Nas3dError(f"{key}: {error}") from error
 
 
 def _anchored(

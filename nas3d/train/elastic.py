@@ -15,7 +15,7 @@ from nas3d.artifacts.progress import progress
 from nas3d.artifacts.run import Score, read_scores, write_scores
 from nas3d.errors import Nas3dError
 from nas3d.space import Arch, Space
-from nas3d.train.config import Config, pinned_choices
+from nas3d.train.config import Config, drawn_choices, pinned_choices
 from nas3d.train.replay import Replay
 from nas3d.train.schedule import Moment, Phase
 from nas3d.train.strategy import Strategy
@@ -39,7 +39,8 @@ class Sandwich(Strategy):
         self.config, self.pinned, self.teacher = config, pinned_choices(config, space), teacher
         super().__init__(space, task, space.largest() | self.pinned)
         self.smallest = space.smallest() | self.pinned
-        self._replay: Replay | None = None
+        self._replays: dict[str, Replay] = {}
+        self._drawn = drawn_choices(config, space)
         plain = teacher is None and not config.phases
         self._recordable = plain and getattr(space.supernet, "recordable", False)
 
@@ -47,7 +48,8 @@ class Sandwich(Strategy):
         """Those that every step trains, and those drawn for this one."""
         drawn = [self.space.sample(rng) | self.pinned for _ in range(self.config.random_subnets)]
         ends = [self.arch] if self.smallest == self.arch else [self.arch, self.smallest]
-        return ends, [arch for arch in drawn if len(ends) > 1]
+        shared = {name: some[rng.integers(len(some))] for name, some in self._drawn.items()}
+        return [arch | shared for arch in ends], [arch | shared for arch in drawn if len(ends) > 1]
 
     def backward(
         self, batches: Sequence[Batch], rng: np.random.Generator, cast: torch.autocast, now: Moment
@@ -57,8 +59,9 @@ class Sandwich(Strategy):
         learn = partial(self._learn, cast, now.phase, 1 / len(ends + drawn))
         first = all(weight.grad is None for weight in weights)
         if ends and first and weights[0].is_cuda and self._recordable:
-            self._replay = self._replay or Replay(partial(learn, ends), batch, weights)
-            loss, taught = self._replay(batch)
+            if (key := str(ends)) not in self._replays:
+                self._replays[key] = Replay(partial(learn, ends), batch, weights)
+            loss, taught = self._replays[key](batch)
         else:
             with cast:
                 taught = None if self.teacher is None else self.task.apply(self.teacher, batch)

@@ -28,6 +28,9 @@ from nas3d.artifacts.tensors import load_tensors
 from nas3d.pipelines import plan
 from nas3d.stereo.exporter import USUAL_SIZE
 from nas3d.stereo.task import StereoTask
+from nas3d.train.config import fresh_space, load_config
+from nas3d.train.elastic import Sandwich
+from nas3d.train.schedule import Moment
 from nas3d.train.trainer import Trainer
 
 
@@ -161,6 +164,29 @@ def test_gumbel_search_works_on_stereo_too(tmp_path, monkeypatch):
     result = nas3d.search("stereo", tmp_path, **TINY | {"strategy": "gumbel", "candidates": 2})
     assert result["arch"]["resolution"] == 1
     assert nas3d.load(tmp_path / "bundle").size == (384, 768)
+
+
+def test_the_subnets_of_a_step_share_its_drawn_option():
+    config, task = load_config("stereo", {"drawn": {"resolution": [0.5, 0.75]}})
+    sandwich = Sandwich(fresh_space(config, task), task, config)
+    steps = [sandwich.archs(np.random.default_rng(seed), Moment(0)) for seed in range(8)]
+    seen = {tuple(arch["resolution"] for arch in ends + others) for ends, others in steps}
+    assert seen == {(0.5,) * 3, (0.75,) * 3}
+    assert sandwich.watched()["largest"]["resolution"] == 1
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"drawn": {"resolution": [0.5, 0.3]}}, r"drawn: 'resolution' is 0\.3"),
+        ({"drawn": {"resolution": []}}, "at least one option"),
+        ({"drawn": {"resolution": 1}, "strategy": "random"}, "only strategy=elastic"),
+    ],
+)
+def test_a_wrong_drawn_choice_is_refused(tmp_path, keys, message):
+    with pytest.raises(Nas3dError, match=message):
+        nas3d.search("stereo", tmp_path / "run", **TINY | keys)
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_wrong_pinned_choice_is_refused_before_anything_is_written(tmp_path):
