@@ -10,17 +10,17 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from nas3d.amounts import spread
 from nas3d.artifacts.bundle import Shape, Tolerance
 from nas3d.backends.runner import Feeds, Runner
 from nas3d.errors import Nas3dError
 from nas3d.extraction.exporter import Exporter, Size
-from nas3d.search_spaces.stereo_ops import Estimate, pad_to, sizes
+from nas3d.search_spaces.stereo_ops import Estimate
 from nas3d.stereo.data import check_batch
 from nas3d.stereo.datasets.layouts import find_pairs
 from nas3d.stereo.model import VIEWS, fill
+from nas3d.stereo.sight import sighted
 from nas3d.stereo.task import StereoTask
 from nas3d.train.task import Batch
 
@@ -28,7 +28,6 @@ USUAL_SIZE = (384, 768)
 MAX_SIDE = 4096
 MAX_DISPARITY = 1024
 _INT8_PAIRS = 8
-_SAMPLE_PX, _BLOCK = 4, 4  # the graph looks for blind blocks of so many samples a side
 _TOLERANCES = {"fp32": (0.99, 0.01), "fp16": (0.95, 0.25), "int8": (0.8, 1.0)}
 
 
@@ -120,17 +119,4 @@ class _Deployed(nn.Module):
         """Views as a camera gives them. TensorRT can do nothing with bytes but cast them."""
         left, right = (view.float().permute(0, 3, 1, 2) for view in (left, right))
         disparity, confidence, *_ = self.network(left, right, self.max_disparity)
-        return disparity.clamp(0, self.max_disparity), confidence * _sighted(left)
-
-
-def _sighted(view: Tensor) -> Tensor:
-    """0 in blocks that are burnt out, or have nothing but one colour around them; elsewhere 1.
-
-    `evidence.py` goes further, but a program that runs the graph alone has only this.
-    """
-    height, width = sizes(view)[2:]
-    samples = pad_to(view[..., ::_SAMPLE_PX, ::_SAMPLE_PX], _BLOCK)
-    highest, lowest = F.max_pool2d(samples, _BLOCK), -F.max_pool2d(-samples, _BLOCK)
-    contrast = F.max_pool2d(highest, 5, 1, 2) + F.max_pool2d(-lowest, 5, 1, 2)
-    sighted = contrast.amax(1, True).clamp(0, 1) * (254 - lowest).amax(1, True).clamp(0, 1)
-    return F.interpolate(sighted, scale_factor=float(_SAMPLE_PX * _BLOCK))[..., :height, :width]
+        return disparity.clamp(0, self.max_disparity), confidence * sighted(left)

@@ -96,7 +96,7 @@ def validation_metrics(
 def risk(metrics: dict[str, float]) -> float:
     """Bad-2 in good and dim light, plus penalties for missed obstacles and for phantom ones.
 
-    A graph masks blank views, and much of clipped ones, whatever its network says of them.
+    Blank views do not count, as a graph masks them whatever its network says.
     """
     missed = 100 - metrics.get("thin", 100)
     bad2 = (metrics["bad2"] + metrics.get("dim", metrics["bad2"])) / 2

@@ -23,6 +23,7 @@ from nas3d.stereo.datasets.sketches import sketches
 from nas3d.stereo.hazards import Hazard, risk, validation_metrics
 from nas3d.stereo.loss import photometric_loss, stereo_loss
 from nas3d.stereo.model import VIEWS
+from nas3d.stereo.sight import sighted
 from nas3d.train.task import Batch, Task
 
 _FULL_VALIDATION_MINUTES = 8
@@ -123,6 +124,11 @@ class StereoTask(Task):
 
     def run(self, network: nn.Module, batch: Batch) -> Estimate:
         return Estimate(*network(*float_views(batch).values(), int(batch["max_disparity"])))
+
+    def infer(self, network: nn.Module, batch: Batch) -> Estimate:
+        found: Estimate = self.apply(network, batch)
+        mask = sighted(float_views(batch)["left"].to(found.confidence.device))
+        return found._replace(confidence=found.confidence * mask)
 
     def loss(
         self,

@@ -6,6 +6,7 @@ import pytest
 import torch
 from conftest import shifted_pair
 
+import nas3d
 from nas3d.search_spaces.stereo_ops import Estimate
 from nas3d.stereo.datasets.pairs import Pair
 from nas3d.stereo.exporter import StereoExporter
@@ -85,3 +86,7 @@ def test_a_graph_alone_trusts_no_blank_or_burnt_out_block():
     assert confidence.shape == (70, 250)
     assert not confidence[:32, :32].any() and not confidence[:, 160:].any()
     assert confidence[32:, :160].all()
+
+
+def test_a_bundles_figures_include_its_graphs_mask(bundle):
+    assert nas3d.load(bundle).manifest["validation"]["blank"] == 0
