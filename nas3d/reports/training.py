@@ -89,10 +89,8 @@ def curves(run: TrainedRun) -> Section:
 
 def probabilities(run: TrainedRun, chosen: Arch) -> Section:
     used = run.space.active(chosen)
-    section, logged = (
-        Section("How the architecture probabilities moved"),
-        _logged(run.folder / SEARCH),
-    )
+    section, search = Section("How the architecture probabilities moved"), run.folder / SEARCH
+    logged = _logged(search / str(chosen.get("family", "")) / SEARCH) or _logged(search)
     tracks = {
         name: [logged[f"choices/{name}/{option}"] for option in options]
         for name, options in run.space.choices.items()

@@ -82,7 +82,7 @@ class Contest:
     """Why some families are not tried."""
     members: list[Member] = field(default_factory=list)
     _seconds: float = 0.0
-    _stages: list[str] = field(default_factory=list)
+    _after_trials: list[Member] = field(default_factory=list)
     _step_seconds: dict[object, float] = field(default_factory=dict)
 
     def run(self) -> list[Candidate]:
@@ -100,7 +100,8 @@ class Contest:
             else:
                 self._train(folder, planned, number, start).save(self.task.run_folder)
             self.members.append(Member.load(folder))
-            self._stages.append(planned.stage)
+            if planned.stage == "full":
+                self._after_trials.append(self.members[-1])
         return self._ranked()
 
     def _ranked(self) -> list[Candidate]:
@@ -138,7 +139,7 @@ class Contest:
         if self.config.strategy == "random":
             return self._random_trial()
         tried = {view_of(member.arch) for member in self.members}
-        for arch in () if "full" in self._stages else self._trial_archs():
+        for arch in () if self._after_trials else self._trial_archs():
             if view_of(dict(arch)) not in tried and (trial := self._trial(arch)):
                 return trial
         if not self.members:
@@ -265,16 +266,12 @@ class Contest:
         rivals.sort(key=lambda candidate: spent[candidate.family])
         return [(c, min(self._left, each - spent[c.family])) for c in rivals]
 
-    def _in_full(self, family: str | None = None) -> list[Member]:
-        """The networks after the trials, of one `family` or of all."""
-        staged = zip(self.members, self._stages, strict=True)
-        return [m for m, stage in staged if stage == "full" and family in (None, m.family)]
-
     def _full(self, best: Candidate, seconds: float) -> Planned | None:
         """Another network of its family, on the view of the first; unless there is no time."""
-        if (done := len(self._in_full())) >= (_MOST_NETWORKS if self.config.minutes else 1):
+        if (done := len(self._after_trials)) >= (_MOST_NETWORKS if self.config.minutes else 1):
             return None
-        member = next(iter(self._in_full(best.family)), best.votes[0][0])
+        own = [member for member in self._after_trials if member.family == best.family]
+        member = own[0] if own else best.votes[0][0]
         family, arch = self._family(member.arch), member.arch
         if self.config.minutes is None:
             return Planned(
@@ -289,18 +286,14 @@ class Contest:
         affordable = 0.95 * (end - time.monotonic()) / step
         networks = max(math.ceil(affordable / family.most_steps()), min(2, affordable // trial))
         steps = min(affordable / max(1, min(networks, _MOST_NETWORKS - done)), family.most_steps())
-        return Planned(
-            archs[len(self._in_full(best.family)) % len(archs)], max(1, int(steps)), "full"
-        )
+        return Planned(archs[len(own) % len(archs)], max(1, int(steps)), "full")
 
     def _searched(self, family: Family, steps: int) -> list[dict[str, Option]]:
         """The likeliest architecture by a Gumbel-softmax search, and draws. A family has one."""
         if not family.has_layers:
             return [self.space.smallest() | dict(family.view)]
         config = replace(family.configured(self.config), phases=())
-        name = str(family.view["family"])
-        is_first = all(member.family == name for member in self._in_full()[:1])
-        folder = self.folder if is_first else self.folder / SEARCH / name
+        folder = self.folder / SEARCH / str(family.view["family"])
         phases = replace(family.phases(folder, config, self.plan | {"steps": steps}), config=config)
         space = replace(family).space
         probabilities = phases.search(space, self.log_costs)
