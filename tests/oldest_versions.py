@@ -49,6 +49,11 @@ def ct(home):
     assert nas3d("predict", bundle, series, "--out", home / "p.csv", "--json")["count"] == 1
 
 
+def thick_slices(home):
+    scan, out = home / "scan.nii.gz", home / "p.csv"
+    assert nas3d("predict", home / "bundle", scan, "--out", out, "--json")["count"] == 1
+
+
 if __name__ == "__main__":
     assert np.__version__.startswith("1."), "these are not the lowest versions"
     assert "predict" in nas3d("--help") and "--calib" in nas3d("predict", "--help")
@@ -59,6 +64,7 @@ if __name__ == "__main__":
             for version in ("1", "2"):  # those with a stereo bundle
                 stereo(stored / version)
             ct(stored / "1")
+            thick_slices(stored / "3")
         except subprocess.CalledProcessError as error:
             sys.exit(error.stderr)
     print("the device commands run on the lowest versions")

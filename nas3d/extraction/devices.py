@@ -95,9 +95,7 @@ class ThisMachine(Device):
     @cached_property
     def latency(self) -> LatencyModel:
         """Profiled once, at the task's usual shape. Prices of work carry over to any other."""
-        subnets, shape, path = self.subnets, self.subnets.exporter.shape(), self._profile_file
-        if shape != subnets.shape:
-            subnets = subnets.like(shape)
+        subnets, path = self.subnets.at(self._setting[1]), self._profile_file
         try:
             profile = Profile.load(path)
         except (OSError, Nas3dError):
@@ -177,8 +175,7 @@ class Elsewhere(Device):
     @cached_property
     def latency(self) -> LatencyModel:
         """Prices of work carry over from the profile's shape to any other."""
-        subnets, shape = self.subnets, self._profile.shape
-        return _fitted(subnets if shape == subnets.shape else subnets.like(shape), self._profile)
+        return _fitted(self.subnets.at(self._profile.shape), self._profile)
 
     def time(self, exported: Exported) -> Timing:
         operators = {node.op_type for node in onnx.load_from_string(exported.onnx).graph.node}

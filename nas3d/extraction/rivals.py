@@ -16,7 +16,7 @@ from nas3d.backends.timing import time_in_turn
 from nas3d.errors import Nas3dError
 from nas3d.extraction.devices import Device, Rival
 from nas3d.extraction.selection import Candidate, OverBudget
-from nas3d.extraction.subnets import Form
+from nas3d.extraction.subnets import form_of
 
 Choose = Callable[[Device], Candidate]
 _WORTH_TRYING = 0.8  # of the time: less of a gain would not make up for rounding
@@ -37,8 +37,15 @@ def best_of(
             with suppress(Nas3dError):
                 return device, _checked(device, choose(device))
         raise
-    graphs = {base.subnets.form: chosen.exported.onnx}
-    ratios = {target: _time_ratio(base, chosen, target, graphs) for target in targets if can_grow}
+    graphs = {form_of(base.subnets.precision, base.target.backend): chosen.exported.onnx}
+
+    def graph_for(target: Target) -> bytes:
+        """Several backends may run the same one."""
+        if (form := form_of(target.precision, target.backend)) not in graphs:
+            graphs[form] = base.subnets.like(target=target).probe(chosen.exported.arch)
+        return graphs[form]
+
+    ratios = {t: _time_ratio(base, chosen, t, graph_for) for t in targets if can_grow}
     if ratios and ratios[target := min(ratios, key=ratios.__getitem__)] < _WORTH_TRYING:
         rival = Rival(base, target, ratios[target], chosen.exported.cost)
         name = f"{target.backend} in {target.precision}"
@@ -70,12 +77,9 @@ def _errors(*contenders: tuple[Device, Candidate]) -> list[float]:
 
 
 def _time_ratio(
-    base: Device, chosen: Candidate, target: Target, graphs: dict[Form, bytes]
+    base: Device, chosen: Candidate, target: Target, graph_for: Callable[[Target], bytes]
 ) -> float:
-    """Of `chosen` on `target` to `base`. It is kept for networks of about that time.
-
-    `graphs` gathers the forms of `chosen`, as several backends may run the same one.
-    """
+    """Of `chosen` on `target` to `base`. It is kept for networks of about that time."""
     setting = {
         "space": base.subnets.space.identity,
         "targets": [base.target.record(), target.record()],
@@ -87,12 +91,9 @@ def _time_ratio(
         return read_json(path, {"ratio": float}, sealed=True)["ratio"]
     calls, feeds = {}, base.subnets.feeds
     try:
-        subnets = base.subnets.like(target=target)
-        if subnets.form not in graphs:
-            graphs[subnets.form] = subnets.probe(chosen.exported.arch)
         for name, model, where in (
             ("base", chosen.exported.onnx, base.target),
-            ("rival", graphs[subnets.form], target),
+            ("rival", graph_for(target), target),
         ):
             (runner := open_runner(model, where)).stage(feeds)
             calls[name] = partial(runner, runner.inputs)

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -31,8 +32,18 @@ from nas3d.space import Arch, Option, Space
 from nas3d.space.binding import Traced, Tracer
 from nas3d.train.task import Task
 
-Form = tuple[str, bool]
 log = logging.getLogger("nas3d")
+
+
+class Form(NamedTuple):
+    """All that a target decides about a graph."""
+
+    precision: str
+    cpu_only: bool
+
+
+def form_of(precision: str, backend: str) -> Form:
+    return Form(precision, precision == "int8" and backend_named(backend).integer_kernels)
 
 
 @dataclass(frozen=True)
@@ -55,7 +66,7 @@ class Subnets:
     ) -> None:
         """`data` calibrates INT8, in place of the task's own. It is written for `backend`."""
         self._data, self._backend = data, backend
-        self.cpu_only = precision == "int8" and backend_named(backend).integer_kernels
+        self.cpu_only = form_of(precision, backend).cpu_only
         self.task, self.space, self.precision = task, space, precision
         self.exporter = exporter_of(task, space)
         self.shape = shape = shape or self.exporter.shape()
@@ -67,16 +78,14 @@ class Subnets:
         self._validated: dict[bytes, dict[str, float]] = {}
         self._costs: dict[tuple[Option, ...], dict[str, float]] = {}
 
-    @property
-    def form(self) -> Form:
-        """All that a target decides about a graph."""
-        return self.precision, self.cpu_only
-
     def like(self, shape: Shape | None = None, target: Target | None = None) -> Subnets:
         """The same subnets at another `shape`, or for another `target`."""
         precision = target.precision if target else self.precision
         backend = target.backend if target else self._backend
         return Subnets(self.task, self.space, shape or self.shape, precision, self._data, backend)
+
+    def at(self, shape: Shape) -> Subnets:
+        return self if shape == self.shape else self.like(shape)
 
     def validate(self, exported: Exported) -> dict[str, float]:
         """INT8's metrics are its graph's. The others' graphs must agree with their networks."""
