@@ -82,6 +82,21 @@ def confidence(folder: Path) -> None:
     table(["%", "Bad-2", "Without the least confident 20%", "In the cloud", "Their bad-2"], rows)
 
 
+def calibration(folder: Path) -> None:
+    """For each band of confidence, how many of its pixels are within 2 px."""
+    bands, rows = np.array([0.2, 0.5, 0.8, 0.95]), {}
+    pairs = [files.read() for own in stereo_sets().values() for files in own[:4]]
+    for budget in ("40ms", "100ms", "400ms"):
+        model, counts = matcher(bundle(folder, budget)), np.zeros((3, len(bands) + 1))
+        for pair in pairs:
+            found, known = model(pair.left, pair.right), np.isfinite(pair.scored)
+            right, sure = abs(found.disparity - pair.scored)[known] <= 2, found.confidence[known]
+            for row, weights in zip(counts, (None, sure, right), strict=True):
+                row += np.bincount(np.digitize(sure, bands), weights, len(row))
+        rows[f"{budget}, mean confidence"], rows[f"{budget}, right"] = 100 * counts[1:] / counts[0]
+    table(["%", *(f"From {edge}" for edge in (0, *bands))], rows, 0)
+
+
 def check(_: Path) -> None:
     caught: dict[str, list[bool]] = {}
     for files in find_pairs(data()):
@@ -130,4 +145,4 @@ def adapt(folder: Path, truth: bool) -> None:
 if __name__ == "__main__":
     adaptations = {"adapt": partial(adapt, truth=False), "adapt-truth": partial(adapt, truth=True)}
     parts = {"depth": depth, "confidence": confidence, "check": check, "drift": drift}
-    run_parts(__doc__, parts | adaptations)
+    run_parts(__doc__, parts | {"calibration": calibration} | adaptations)

@@ -1,6 +1,6 @@
 """What mean error hides, for docs/benchmarks.md. It needs the extractions of stereo.py in FOLDER.
 
-NAS3D_DATA=DATA python benchmarks/hazards.py FOLDER
+NAS3D_DATA=DATA python benchmarks/hazards.py FOLDER [PART ...]
 """
 
 from collections import defaultdict
@@ -8,11 +8,11 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from common import BUDGETS, extracted, matcher, run_parts, stereo_sets, table
+from common import BUDGETS, SCORED_SIZE, extracted, matcher, run_parts, stereo_sets, table
 
 from nas3d.stereo.datasets.pairs import Pair
 from nas3d.stereo.evaluation import Matcher
-from nas3d.stereo.metrics import thin_structures
+from nas3d.stereo.metrics import disparity_errors, thin_structures
 from nas3d.stereo.scenes.obstacles import Bars
 from nas3d.stereo.sgbm import Sgbm
 
@@ -68,5 +68,25 @@ def hazards(folder: Path) -> None:
     table(["%", *COLUMNS], {name: measured(match, pairs) for name, match in matchers.items()}, 1)
 
 
+def dimmed(rng: np.random.Generator, view: np.ndarray) -> np.ndarray:
+    """At a quarter of the brightness, with noise of 1.5 grey levels."""
+    return (view / 4 + rng.normal(0, 1.5, view.shape)).round().clip(0, 255).astype(np.uint8)
+
+
+def dim(folder: Path) -> None:
+    """The indoor pairs stand in for dim rooms, of which there is no set with truth here."""
+    rng, sets, rows = np.random.default_rng(0), stereo_sets(), {}
+    pairs = [files.read() for files in sets["Middlebury"] + sets["MiddEval3"]]
+    cases = [(dimmed(rng, pair.left), dimmed(rng, pair.right), pair.scored) for pair in pairs]
+    matchers = dict[str, Matcher](SGBM=Sgbm())
+    for name in BUDGETS:
+        large = extracted(folder / f"{name}-large", like=folder / name, size=SCORED_SIZE)
+        matchers[name] = matcher(large)
+    for name, match in matchers.items():
+        found = [disparity_errors(match(*views).disparity, truth) for *views, truth in cases]
+        rows[name] = [np.mean([errors["bad2"] for errors in found])]
+    table(["Dimmed", "Bad-2 %"], rows, 1)
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, {"hazards": hazards})
+    run_parts(__doc__, {"hazards": hazards, "dim": dim})
