@@ -66,6 +66,7 @@ TINY_CT = {
     "report": "no",
     "space": "compact_ct",
 }
+SMALL_VARIANTS = {"easnet": {"widths": "light", "reach": 96}, "fadnetpp": {"variant": "t"}}
 TINY_FAMILIES = TINY_CT | {"space": "ct_families", "candidates": 1}
 os.environ["HF_HUB_OFFLINE"] = "1"
 
@@ -269,6 +270,8 @@ def small_sizes():
         patch.setattr(StereoTask, "_make_samples", samples)
         patch.setattr(selection, "FIRST_TRIALS", 150)
         patch.setattr("nas3d.backends.timing._MOST_RUNS", 5)
+        patch.setattr("nas3d.extraction.frontier._COUNTED_SUBNETS", 8)
+        patch.setattr("nas3d.ct.cohort.shortcuts._TREES", 8)
         patch.setattr(slice_ct, "_CUBE_PX", 64)
         patch.setattr(exporter, "USUAL_SIZE", (96, 192))
         yield

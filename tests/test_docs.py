@@ -10,6 +10,7 @@ import pytest
 import typer
 from conftest import (
     ROOT,
+    SMALL_VARIANTS,
     TINY,
     TINY_FAMILIES,
     invoke,
@@ -21,7 +22,7 @@ from conftest import (
 
 from nas3d.artifacts.config import config_keys
 from nas3d.cli.main import app
-from nas3d.extraction import devices
+from nas3d.extraction import devices, selection
 from nas3d.products import PRODUCTS
 from nas3d.train.config import Config
 from nas3d.train.schedule import Phase
@@ -55,7 +56,7 @@ ONLY_PARSED = (
     "xavier.json",
     "pi.json",
 )
-TINY_PAPERS = {"steps": 5, "batch_size": 2, "crop": "96x192", "shards": 1, "scored_subnets": 2}
+TINY_PAPERS = {"steps": 5, "batch_size": 2, "crop": "72x96", "shards": 1, "scored_subnets": 2}
 TINY_PAPERS |= {"validation_share": 0}
 
 
@@ -100,8 +101,9 @@ def shrunk(name, words):
     """A command at a tiny size, and with a latency that any machine meets."""
     words = [word for word in words if not word.startswith("minutes=")]
     if name in ("search", "adapt"):
-        keys = TINY | (TINY_PAPERS if words[0] in ("easnet", "fadnetpp") else {})
-        keys |= {"space_options": "{variant: t}"} if words[0] == "fadnetpp" else {}
+        keys = TINY
+        if variant := SMALL_VARIANTS.get(words[0]):
+            keys = TINY | TINY_PAPERS | {"space_options": variant}
         return words + [
             f"{k}={v}" for k, v in (TINY_FAMILIES if words[0] == "ct" else keys).items()
         ]
@@ -116,6 +118,8 @@ def shrunk(name, words):
 def test_the_commands_run(page, home, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(home, tmp_path / "home"))
     monkeypatch.setattr(devices, "PROBES", 2)
+    monkeypatch.setattr(selection, "FIRST_TRIALS", 30)
+    monkeypatch.setattr(selection, "_ATTEMPTS", 1)
     commands = typer.main.get_command(app).commands
     text = re.sub(r"(?m)^\| \w+ \| `(nas3d [^`]*)`.*", r"```sh\n\1\n```", page.read_text())
     script = "".join(re.findall(r"```sh\n(.*?)```", text, re.S))

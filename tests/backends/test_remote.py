@@ -124,7 +124,7 @@ def orin(probes, tmp_path):
 
 def test_a_profile_serves_another_size(orin, tmp_path):
     small, large = (
-        nas3d.extract(tmp_path / size, profile=orin, arch="largest", size=size)["latency"]
+        nas3d.extract(tmp_path / size, profile=orin, arch="smallest", size=size)["latency"]
         for size in ("64x128", "128x256")
     )
     assert large["size"] == [128, 256] and large["median_ms"] > small["median_ms"]

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from conftest import ROOT, assert_one_error, command, contents, shifted_pair
+from conftest import ROOT, SMALL_VARIANTS, assert_one_error, command, contents, shifted_pair
 
 import nas3d
 from nas3d import Nas3dError
@@ -42,7 +42,7 @@ def assert_builds(graph, precision):
 @pytest.mark.parametrize("name", SHIPPED)
 def test_tensorrt_builds_subnets_of_every_shipped_space(rtx, name):
     try:
-        space, task = load_space(name, {}), StereoTask(None, 0)
+        space, task = load_space(name, SMALL_VARIANTS.get(name, {})), StereoTask(None, 0)
         shape, outputs = exporter_of(task).shape("128x192", 48), exporter_of(task).outputs
         inputs = exporter_of(task).check_inputs(shape)
     except Nas3dError:

@@ -8,7 +8,15 @@ import onnx
 import pytest
 import safetensors.torch
 import torch
-from conftest import TINY, assert_same_run, curve, interrupt_after, invoke, plain_folder
+from conftest import (
+    SMALL_VARIANTS,
+    TINY,
+    assert_same_run,
+    curve,
+    interrupt_after,
+    invoke,
+    plain_folder,
+)
 
 import nas3d
 from nas3d import Nas3dError
@@ -52,7 +60,8 @@ def test_parameter_counts_are_the_references(name, variant, millions):
 
 @pytest.mark.parametrize("name", ["easnet", "fadnetpp"])
 def test_the_smallest_and_largest_export_with_standard_operators_and_match(name):
-    config, task = load_config(name, {})
+    options = {"largest": "s"} if name == "fadnetpp" else {}
+    config, task = load_config(name, {"space_options": options})
     space, shape = fresh_space(config, task), exporter_of(task).shape("70x130", 48)
     for module in space.supernet.modules():
         if isinstance(module, DeformableConv):
@@ -164,12 +173,13 @@ def test_each_stage_counts_by_its_weight_against_pooled_truth():
 
 
 def test_easnet_passes_through_every_phase_and_resumes_exactly(tmp_path, monkeypatch):
-    nas3d.search("easnet", tmp_path / "whole", **BRIEF)
+    keys = BRIEF | {"space_options": SMALL_VARIANTS["easnet"], "crop": "72x96"}
+    nas3d.search("easnet", tmp_path / "whole", **keys)
     assert list(curve(tmp_path / "whole", "train/phase").values()) == [1, 2, 3, 4, 5]
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt_after(patch, 3)
-        nas3d.search("easnet", tmp_path / "parts", **BRIEF)
-    nas3d.search("easnet", tmp_path / "parts", **BRIEF)
+        nas3d.search("easnet", tmp_path / "parts", **keys)
+    nas3d.search("easnet", tmp_path / "parts", **keys)
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
@@ -193,13 +203,13 @@ def test_the_short_recipe_lowers_the_error(tmp_path, name, steps):
 def test_one_fadnet_trains_alone_on_a_lightened_step_and_extracts(tmp_path, caplog):
     keys = {key: BRIEF[key] for key in BRIEF if key not in ("crop", "batch_size", "shards")}
     with caplog.at_level(logging.INFO, "nas3d"):
-        nas3d.search("fadnetpp", tmp_path / "run", space_options={"variant": "s"}, **keys)
+        nas3d.search("fadnetpp", tmp_path / "run", space_options=SMALL_VARIANTS["fadnetpp"], **keys)
     assert "lightened" in caplog.text
     assert set(curve(tmp_path / "run", "train/phase").values()) == {1, 2, 3, 4}
     manifest = nas3d.extract(
         tmp_path / "model", run=tmp_path / "run", arch="largest", size="64x128"
     )
-    assert manifest["params"] == pytest.approx(7.82e6, rel=0.05)
+    assert manifest["params"] == pytest.approx(1.65e6, rel=0.05)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from nas3d.ct.preprocessing import Survey
 from nas3d.ct.scans.scan import Header
 
 SHORTCUT_AUC = 0.75
+_TREES = 30
 log = logging.getLogger("nas3d")
 
 
@@ -69,7 +70,7 @@ def shortcut_auc(facts: np.ndarray, labels: np.ndarray, patients: Sequence[str])
     labels = np.unique(labels, return_inverse=True)[1]
     if (facts == facts[0]).all():
         return 0.5
-    forest = RandomForestClassifier(30, min_samples_leaf=1 + len(labels) // 25, random_state=0)
+    forest = RandomForestClassifier(_TREES, min_samples_leaf=1 + len(labels) // 25, random_state=0)
     models = (forest, make_pipeline(StandardScaler(), LogisticRegression()))
     aucs = []
     with warnings.catch_warnings():
