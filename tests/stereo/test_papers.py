@@ -190,6 +190,7 @@ def test_the_short_recipe_lowers_the_error(tmp_path, name, steps):
     assert load_config(name, {"steps": 1})[0].optimizer != "muon"
     keys = short | TINY | {"data": plain_folder(tmp_path / "pairs", 4), "scored_subnets": 2}
     keys |= {"real_share": 1, "geometry": "kept", "validation_scenes": 0, "batch_size": 2}
+    keys["space_options"] = short["space_options"] | ({"largest": "t"} if name != "easnet" else {})
     result = nas3d.search(name, tmp_path / "run", **keys | {"steps": steps})
     run = TrainedRun.open(tmp_path / "run")
     fresh = fresh_space(run.config, run.task)

@@ -144,7 +144,7 @@ def test_the_shipped_supernet_beats_sgbm_on_real_pairs(real_data, shipped, tmp_p
 
 def test_the_demo_runs_from_any_folder_and_keeps_earlier_ones(shipped, tmp_path, monkeypatch):
     """With a fixed network and a tiny search, as choosing them is tested elsewhere."""
-    arch = shipped.space.smallest() | {"resolution": 1.5, "refine.upsample": "full"}
+    arch = shipped.space.smallest() | {"resolution": 1, "refine.upsample": "full"}
     monkeypatch.setattr(nas3d, "extract", partial(nas3d.extract, arch=arch), raising=False)
     search = nas3d.search
     tiny = TINY_CT | {"phantoms": 20}

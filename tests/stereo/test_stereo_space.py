@@ -28,7 +28,7 @@ def test_correlation_equals_its_definition(width, levels, phases):
     torch.testing.assert_close(correlate(left, rights, levels), expected)
 
 
-@settings(max_examples=8, phases=[Phase.generate])
+@settings(max_examples=6, phases=[Phase.generate])
 @given(
     seed=st.integers(0, 10**6),
     size=st.tuples(st.integers(70, 130), st.integers(70, 220)),

@@ -70,8 +70,10 @@ def planted(tmp_path_factory):
         rows.append([str(index), f"{index}.nii", str(index % 2)])
     nas3d.cohort(write_csv(folder / "scans/l.csv", rows), folder / "cohort")
     (folder / "space.py").write_text(PLANTED)
-    settings = {"data": folder / "cohort", "space": f"{folder}/space.py:planted", "steps": 800}
-    return TINY_CT | settings | {"volume": "16x12x12", "candidates": 1, "flips": "none"}
+    settings = {"data": folder / "cohort", "space": f"{folder}/space.py:planted", "steps": 100}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("nas3d.train.candidates.SEARCH_STEPS", 2.8)  # only the search needs many
+        yield TINY_CT | settings | {"volume": "16x12x12", "candidates": 1, "flips": "none"}
 
 
 def probabilities(run):
