@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Literal
 
@@ -24,6 +24,7 @@ from nas3d.stereo.scenes.augment import (
     random_crop,
     random_light,
     rescaled,
+    side_by_side,
 )
 from nas3d.stereo.scenes.obstacles import with_obstacles
 from nas3d.stereo.scenes.render import render_scene
@@ -108,14 +109,13 @@ class StereoData:
     def _training_pair(
         self, rng: np.random.Generator, half: int | None, crop: tuple[int, int]
     ) -> Pair:
-        options, (real, odds) = self.options, self._pools[half]
+        options = self.options
         # Some pairs are enlarged, as a subnet with a high working resolution sees them.
         zoom = rng.uniform(1, 1.6) if options.geometry == "varied" and rng.random() < 0.3 else 1
         size = [round(side / zoom) for side in crop]
         reach = (options.max_disparity - 2) / zoom
-        if real and rng.random() < options.real_share:
-            files = real[int(np.searchsorted(odds, rng.random() * odds[-1]))]
-            pair = random_crop(rng, self._read(files), size, reach, options.geometry)
+        if self._pools[half][0] and rng.random() < options.real_share:
+            pair = self._real_crop(rng, half, size, reach)
         else:
             pair = render_scene(rng, self._textures, size, reach)
         if options.geometry != "varied":
@@ -125,6 +125,19 @@ class StereoData:
         if rng.random() < _BLINDED_SHARE:
             pair = blinded(rng, pair)
         return rescaled(photograph(rng, pair, random_light(rng)), *crop)
+
+    def _real_crop(
+        self, rng: np.random.Generator, half: int | None, size: Sequence[int], reach: float
+    ) -> Pair:
+        (real, odds), geometry = self._pools[half], self.options.geometry
+        pair = self._read(real[int(np.searchsorted(odds, rng.random() * odds[-1]))])
+        height, width = size
+        if geometry == "varied" and pair.disparity.shape[1] < width and rng.random() < 0.6:
+            # Enlarged to fit, a small pair would never show a sharp edge.
+            parts = (width // 2, width - width // 2)
+            crops = (self._real_crop(rng, half, (height, part), reach / 2) for part in parts)
+            return side_by_side(*crops)
+        return random_crop(rng, pair, size, reach, geometry)
 
     def _read(self, files: PairFiles) -> Pair:
         """A small set is kept in memory, as decoding takes longer than all the rest."""
@@ -165,9 +178,14 @@ def _scored(pair: Pair, max_disparity: int) -> Batch:
 
 def check_batch(size: Sequence[int], max_disparity: int) -> Batch:
     """A synthetic pair on which to compare and time a graph."""
-    rng, reach = np.random.default_rng([0, _CHECK]), min(max_disparity * 512 / size[1], 96)
-    pair = photograph(rng, render_scene(rng, built_in_textures(), (256, 512), reach))
+    pair = _check_scene(min(max_disparity * 512 / size[1], 96))
     return as_batch([rescaled(pair, *size)], max_disparity)
+
+
+@lru_cache(maxsize=4)
+def _check_scene(reach: float) -> Pair:
+    rng = np.random.default_rng([0, _CHECK])
+    return photograph(rng, render_scene(rng, built_in_textures(), (256, 512), reach))
 
 
 def _validation_window(pair: Pair) -> Pair:

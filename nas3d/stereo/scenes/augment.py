@@ -73,7 +73,7 @@ def blinded(rng: np.random.Generator, pair: Pair) -> Pair:
 
 def random_light(rng: np.random.Generator) -> float:
     """Mostly 1, but now and then so much that the camera clips, or so little that it starves."""
-    return rng.choice((1, rng.uniform(2, 6), rng.uniform(0.1, 0.4)), p=(0.9, 0.06, 0.04))
+    return rng.choice((1, rng.uniform(2, 6), rng.uniform(0.1, 0.4)), p=(0.86, 0.06, 0.08))
 
 
 def photograph(rng: np.random.Generator, pair: Pair, light: float = 1.0) -> Pair:
@@ -84,6 +84,7 @@ def photograph(rng: np.random.Generator, pair: Pair, light: float = 1.0) -> Pair
     black = 60 * rng.random() ** 3  # with a high exposure, both ends of the range clip
     saturation = 0 if rng.random() < 0.12 else rng.uniform(0.4, 1.2)
     colours = saturation * np.eye(3) + (1 - saturation) / 3
+    smear = rng.uniform(0.5, 0.9) if rng.random() < 0.5 else 0
     views = []
     for index, view in enumerate((pair.left, pair.right)):
         gains = exposure * np.exp(mismatch * (rng.normal() + rng.normal(0, 0.3, (3, 1))))
@@ -96,9 +97,25 @@ def photograph(rng: np.random.Generator, pair: Pair, light: float = 1.0) -> Pair
             drift = np.array([[1, 0, 0], [roll, 1, rng.normal(0, 0.3) - roll * width / 2]])
             pixels = cv2.warpAffine(pixels, drift, (width, height), borderMode=cv2.BORDER_REPLICATE)
         pixels = cv2.GaussianBlur(pixels, (5, 5), blur * math.exp(rng.normal(0, 0.15)))
-        grain = noise * rng.standard_normal((height, width, 3 if saturation else 1), np.float32)
+        grain = _grain(rng, (height, width, 3 if saturation else 1), noise, smear)
         views.append((pixels + grain + 0.5).clip(0, 255).astype(np.uint8))
     return pair._replace(left=views[0], right=views[1])
+
+
+def _grain(
+    rng: np.random.Generator, shape: Sequence[int], deviation: float, smear: float
+) -> np.ndarray:
+    """A sensor's noise. Demosaicing and compression `smear` it over neighbouring pixels."""
+    steps = np.frombuffer(rng.bytes(math.prod(shape)), np.int8).reshape(shape)
+    grain = steps * np.float32(deviation / 74)  # the deviation of a random byte
+    return 2 * smear * cv2.GaussianBlur(grain, (3, 3), smear).reshape(shape) if smear else grain
+
+
+def side_by_side(first: Pair, second: Pair) -> Pair:
+    """Two pairs as one. What the second's right view cannot hold has no truth."""
+    beyond = second.disparity > np.arange(second.disparity.shape[1])
+    second = second._replace(disparity=np.where(beyond, np.nan, second.disparity))
+    return Pair(*(np.hstack(both) for both in zip(first[:3], second[:3], strict=True)))
 
 
 def rescaled(pair: Pair, height: int, width: int) -> Pair:

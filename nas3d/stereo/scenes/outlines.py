@@ -38,11 +38,11 @@ def standing_outline(rng: np.random.Generator, radius: int) -> np.ndarray:
 
 
 def random_outline(rng: np.random.Generator, radius: int) -> np.ndarray:
-    """A polygon, a blob, a box, bars, a frame or foliage."""
+    """A polygon, a blob, a box, bars, a frame, foliage or a grille."""
     side = 2 * radius + 1
     mask = np.zeros((side, side), np.uint8)
-    kind = rng.choice(("polygon", "blob", "box", "bars", "frame", "foliage"),
-                      p=(0.2, 0.27, 0.15, 0.23, 0.07, 0.08))  # fmt: skip
+    kind = rng.choice(("polygon", "blob", "box", "bars", "frame", "foliage", "grille"),
+                      p=(0.19, 0.25, 0.16, 0.21, 0.07, 0.07, 0.05))  # fmt: skip
     angle = rng.uniform(0, np.pi) if rng.random() < 0.6 else rng.normal(0, 0.05)
     turn = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
 
@@ -56,7 +56,7 @@ def random_outline(rng: np.random.Generator, radius: int) -> np.ndarray:
             cv2.polylines(mask, [placed(ends)], False, 255, thickness, cv2.LINE_AA, 4)
         return mask * np.float32(1 / 255)
 
-    if kind == "box":
+    if kind in ("box", "grille"):
         angles, reach = np.pi * np.array([0.25, 0.75, 1.25, 1.75]), np.ones(4)
     elif kind == "polygon":
         angles = np.sort(rng.uniform(0, 2 * np.pi, rng.integers(3, 10)))
@@ -74,6 +74,10 @@ def random_outline(rng: np.random.Generator, radius: int) -> np.ndarray:
     else:
         cv2.fillPoly(mask, [points], 255, cv2.LINE_AA, 4)
     outline = mask * np.float32(1 / 255)
+    if kind == "grille":
+        gaps = rng.uniform(8, 40, 2)
+        holes = np.arange(side)[:, None] % gaps < gaps * rng.uniform(0.35, 0.85, 2)
+        outline *= 1 - cv2.blur(np.outer(*holes.T).astype(np.float32), (2, 2))
     if kind == "foliage":
         outline *= (4 * smooth_noise(rng, side, side, rng.uniform(6, 20)) + 1.5).clip(0, 1)
     return outline

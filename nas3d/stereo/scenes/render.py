@@ -19,6 +19,8 @@ from nas3d.stereo.scenes.materials import Material
 from nas3d.stereo.scenes.outlines import random_outline, standing_outline
 from nas3d.stereo.scenes.textures import smooth_noise
 
+_MOST_RADIUS = 260
+
 
 class _Plane(NamedTuple):
     """Disparity `d` at the left view's (x, y), and its change per column and per row."""
@@ -39,17 +41,17 @@ def render_scene(
     """A background, often a floor and walls with things standing on it, and a clutter of shapes."""
     height, width = size
     canvas = _Canvas(rng, textures, height, width)
-    reach = max_disparity * rng.uniform(0.25, 1)
+    reach = max_disparity * rng.uniform(0.35, 1) ** 1.7
     far = reach * 0.6 * rng.random() ** 2
     tilt = rng.normal(0, 0.05, 2)
     tilt *= min(1, far / float(abs(tilt) @ (width / 2, height / 2) + 1e-6))
     canvas.paint(_Plane(width / 2, height / 2, far, *tilt))
     for _ in range(rng.choice(3, p=(0.6, 0.3, 0.1))):
-        slope = (
-            rng.uniform(0.03, 0.3) * int(rng.choice((-1, 1))) * min(1, 2.5 * reach / (0.3 * width))
-        )
+        slope = rng.uniform(0.03, 0.3) * int(rng.choice((-1, 1)))
+        slope *= min(1, 2.5 * reach / (0.3 * width))
         canvas.paint(_Plane(width * rng.random(), height / 2, far, slope, rng.normal(0, 0.01)))
-    crowd = height * width / (160 * 320)
+    scale = rng.uniform(1.4, 3.5) if rng.random() < 0.45 else 1  # a few things fill the view
+    crowd = height * width / (160 * 320) / scale**1.7
     floor, horizon = None, height * rng.uniform(-0.2, 0.7)
     if rng.random() < 0.65:  # a floor, now and then a ceiling
         # Its slope is the baseline over the camera's height, which is steep on a small robot.
@@ -73,7 +75,7 @@ def render_scene(
             d = behind + max(reach - behind, 8) * rng.random() ** 2 + 0.5
         d = min(max(d + rng.normal(0, 2), 1), max_disparity - 2)
         tilt = rng.normal(0, rng.choice((0.01, 0.05, 0.15)), 2).clip(-0.4, 0.4)
-        radius = 7 * 19 ** (rng.random() ** 0.85)
+        radius = min(7 * scale * 19 ** (rng.random() ** 0.85), _MOST_RADIUS)
         canvas.paint(_Plane(x, y, d, *tilt), random_outline(rng, int(radius)))
 
     left, right = canvas.depth
@@ -86,7 +88,7 @@ def _stand(canvas: _Canvas, floor: _Plane, max_disparity: float) -> None:
     rng, (height, width) = canvas.rng, canvas.depth.shape[1:]
     x, below = rng.uniform(0, width), (1.1 * height - floor.y) * rng.random() ** 1.3
     d = min(floor.d + floor.per_column * (x - floor.x) + floor.per_row * below, max_disparity - 2)
-    radius = int(np.clip((below + 15) * rng.uniform(0.3, 1.1), 7, 150))
+    radius = int(np.clip((below + 15) * rng.uniform(0.3, 1.1), 7, _MOST_RADIUS))
     plane = _Plane(x, floor.y + below - radius, d, rng.normal(0, 0.06), rng.uniform(0, 0.03))
     canvas.paint(plane, standing_outline(rng, radius))
 
@@ -100,7 +102,7 @@ class _Canvas:
         self.depth = np.full((2, height, width), -1e3, np.float32)
         self.palette = rng.uniform(30, 225, (4, 1)) + rng.normal(0, rng.uniform(5, 45), (4, 3))
         self.shiny_share = 0.6 * rng.random() ** 3
-        self.plain_share = 0.6 if rng.random() < 0.15 else 0.15  # a bare room, now and then
+        self.plain_share = 0.65 if rng.random() < 0.25 else 0.15  # a bare room, now and then
 
     def open_sky(self, horizon: float) -> None:
         """Above a skyline, replace all that is painted by a sky: smooth, and often burnt out."""
