@@ -3,7 +3,6 @@ task: stereo
 space: elastic_stereo
 start: shipped
 start_share: 0.3
-grow: true
 seed: 4
 steps: 3200
 learning_rate: 3e-3
@@ -13,4 +12,3 @@ batch_size: 2
 crop: 256x512
 real_share: 0.25
 validation_scenes: 12
-scored_subnets: 160
