@@ -49,7 +49,8 @@ class Sandwich(Strategy):
         drawn = [self.space.sample(rng) | self.pinned for _ in range(self.config.random_subnets)]
         ends = [self.arch] if self.smallest == self.arch else [self.arch, self.smallest]
         shared = {name: some[rng.integers(len(some))] for name, some in self._drawn.items()}
-        return [arch | shared for arch in ends], [arch | shared for arch in drawn if len(ends) > 1]
+        drawn = drawn if len(ends) > 1 else []
+        return [{**arch, **shared} for arch in ends], [{**arch, **shared} for arch in drawn]
 
     def backward(
         self, batches: Sequence[Batch], rng: np.random.Generator, cast: torch.autocast, now: Moment
